@@ -1,0 +1,1 @@
+"""What a federated model update gives away, and what stops it."""

@@ -1,0 +1,1 @@
+"""Attacks. Each receives a task, updates and priors, and never the truth."""

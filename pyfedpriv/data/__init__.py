@@ -1,0 +1,1 @@
+"""Layouts, masks and images."""

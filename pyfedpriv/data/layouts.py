@@ -1,0 +1,159 @@
+"""Reading GDS and OASIS cell libraries, and drawing one layer of a cell as a mask."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from statistics import median
+
+import cv2
+import gdstk
+import numpy as np
+
+from .. import limits
+from ..errors import InputError
+from .masks import Masks
+
+Layer = tuple[int, int]
+
+# AND2_X1, sky130_fd_sc_hd__nand2b_1, XNOR2xp5_ASAP7_75t_R, NAND2X0, but not clkor2 or a21oi.
+_BASIC_GATE = re.compile(r"(?:^|_)(?:n?and|x?n?or)\d", re.IGNORECASE)
+_OASIS_MAGIC = b"%SEMI-OASIS\r\n"
+_OASIS_END = 256
+_SAMPLES = 1024  # Shapes are drawn at about this many points a side, then averaged down.
+_SHIFT = 4
+
+
+def parse_layer(text: str) -> Layer:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:/\s*(\d{1,9})\s*)?", text)
+    if not match:
+        raise InputError(f"{text!r} is not a layer. Write LAYER/DATATYPE, as in 67/20.")
+    return int(match[1]), int(match[2] or 0)
+
+
+def _named(layer: Layer) -> str:
+    return f"{layer[0]}/{layer[1]}"
+
+
+@dataclass
+class Drawn:
+    """One layer's masks, and the cells that gave none."""
+
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
+    empty: int = 0
+    identical: int = 0
+
+    def stacked(self) -> Masks:
+        return Masks(tuple(self.masks), np.stack(list(self.masks.values())))
+
+
+class Library:
+    """Every cell of a layout file, referenced ones included, with lengths in micrometres."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.cells = {cell.name: cell for cell in sorted(_read(path), key=lambda cell: cell.name)}
+        if not self.cells:
+            raise InputError(f"{path} holds no cells. Export the library again with its cells.")
+        self._check_hierarchy()
+
+    def _check_hierarchy(self) -> None:
+        uses: dict[str, list[str]] = {}
+        for name, cell in self.cells.items():
+            uses[name] = [reference.cell_name for reference in cell.references]
+            if missing := sorted(set(uses[name]) - set(self.cells)):
+                raise InputError(f"{self.path}: {name} uses {missing[0]}, which the file lacks. Export all its cells.")
+        try:
+            order = list(TopologicalSorter(uses).static_order())
+        except CycleError as error:
+            raise InputError(f"{self.path}: {error.args[1][0]} contains itself. Repair that reference.") from error
+        depth: dict[str, int] = {}
+        shapes: dict[str, int] = {}
+        for name in order:
+            cell = self.cells[name]
+            depth[name] = max((depth[child] + 1 for child in uses[name]), default=0)
+            shapes[name] = sum(max(1, shape.repetition.size) for shape in [*cell.polygons, *cell.paths])
+            shapes[name] += sum(max(1, ref.repetition.size) * max(1, shapes[ref.cell_name]) for ref in cell.references)
+            if depth[name] > limits.REFERENCE_DEPTH or shapes[name] > limits.POLYGONS_PER_CELL:
+                raise InputError(
+                    f"{self.path}: {name} flattens to {shapes[name]:,} shapes, {depth[name]} references deep. The "
+                    f"limits are {limits.POLYGONS_PER_CELL:,} and {limits.REFERENCE_DEPTH}: give a cell library, "
+                    "not a whole chip."
+                )
+
+    def layers(self) -> dict[Layer, tuple[int, int]]:
+        """For each layer, how many cells draw on it and how many shapes they draw."""
+        cells: Counter[Layer] = Counter()
+        shapes: Counter[Layer] = Counter()
+        for cell in self.cells.values():
+            found = [(polygon.layer, polygon.datatype) for polygon in cell.get_polygons(depth=0)]
+            shapes.update(found)
+            cells.update(set(found))
+        return {layer: (cells[layer], shapes[layer]) for layer in sorted(shapes)}
+
+    def require(self, wanted: list[Layer]) -> None:
+        present = self.layers()
+        if missing := [layer for layer in wanted if layer not in present]:
+            raise InputError(
+                f"{self.path} has no shapes on layer {', '.join(map(_named, missing))}. "
+                f"Choose from: {', '.join(map(_named, present))}."
+            )
+
+    def boxes(self, boundary: Layer | None) -> dict[str, np.ndarray]:
+        """Each cell's corners: of its boundary shapes together, or of all its shapes. Cells with none are left out."""
+        boxes = {}
+        for name, cell in self.cells.items():
+            if outlines := _outlines(cell, boundary):
+                points = np.concatenate(outlines)
+                box = np.stack([points.min(0), points.max(0)])
+                if (box[1] > box[0]).all():
+                    boxes[name] = box
+        return boxes
+
+    def draw(self, layer: Layer, boxes: dict[str, np.ndarray], size: int, limit: int | None = None) -> Drawn:
+        """Masks of the cells in `boxes`. A limit takes cells spread evenly over the alphabet."""
+        drawn, seen = Drawn(), set()
+        for name, box in boxes.items():
+            mask = rasterise(_outlines(self.cells[name], layer), box, size)
+            key = np.packbits(mask).tobytes()
+            if not mask.any():
+                drawn.empty += 1
+            elif key in seen:
+                drawn.identical += 1
+            else:
+                seen.add(key)
+                drawn.masks[name] = mask
+        if limit is not None and limit < len(drawn.masks):
+            names = list(drawn.masks)
+            drawn.masks = {name: drawn.masks[name] for name in (names[i * len(names) // limit] for i in range(limit))}
+        return drawn
+
+
+def paper_selection(boxes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The basic gates, and every cell no wider and no taller than the library's median."""
+    sizes = {name: box[1] - box[0] for name, box in boxes.items()}
+    largest = np.array([median(size[axis] for size in sizes.values()) for axis in (0, 1)]) * (1 + 1e-9)
+    return {name: box for name, box in boxes.items() if _BASIC_GATE.search(name) or (sizes[name] <= largest).all()}
+
+
+def rasterise(outlines: list[np.ndarray], box: np.ndarray, size: int) -> np.ndarray:
+    """The pixels that are at least half covered, with the box stretched over the picture and y upwards."""
+    side = size * max(1, _SAMPLES // size)
+    canvas = np.zeros((side, side), np.uint8)
+    for outline in outlines:  # One call each: OpenCV cancels overlaps within a call.
+        # Rounded first, so that the file's unit cannot tip an edge over a sample.
+        points = np.round((outline - box[0]) / (box[1] - box[0]), 9) * side - 0.5
+        cv2.fillPoly(canvas, [np.rint(np.clip(points, -(2**24), 2**24) * 2**_SHIFT).astype(np.int32)], 255, shift=_SHIFT)
+    return cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA)[::-1] >= 128
+
+
+def _outlines(cell: gdstk.Cell, layer: Layer | None) -> list[np.ndarray]:
+    polygons = cell.get_polygons() if layer is None else cell.get_polygons(layer=layer[0], datatype=layer[1])
+    return [np.asarray(polygon.points) for polygon in polygons]
+
+
+def _read(path: Path) -> list[gdstk.Cell]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a GDS or OASIS library.")
+    return []

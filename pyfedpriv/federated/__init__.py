@@ -1,0 +1,1 @@
+"""Local training, the federated loop and the run folder."""

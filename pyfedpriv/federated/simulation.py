@@ -1,0 +1,104 @@
+"""Simulated federations that learn to segment SEM images."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..data.images import image_files, read_image
+from ..data.masks import Masks, Priors, read_masks, require_one_size
+from ..data.sem import render
+from ..errors import InputError
+from ..models import build_segmenter
+from ..progress import Progress, silent
+from ..scoring.truth import Held, Truth
+from ..seeds import stream
+from ..settings import Simulation
+from ..task import Task, check_segmenter
+from ..update import State, Update
+from .local import Client
+from .loop import Federation
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A client's data. Without images, they are rendered from the masks."""
+
+    label: str
+    masks: Masks
+    images: np.ndarray | None = None
+    source: str | None = None
+
+
+def read_holding(folder: Path) -> Holding:
+    """A folder of masks, or one with `images/` and `masks/` paired by name. Its class is the folder's name."""
+    label = folder.absolute().name if folder.name != ".." else folder.resolve().name
+    if not (folder / "images").is_dir() and not (folder / "masks").is_dir():
+        return Holding(label, read_masks(folder), source=str(folder))
+    masks, files = read_masks(folder / "masks"), image_files(folder / "images")
+    paths = {path.stem: path for path in files}
+    if len(paths) < len(files) or len(set(masks.names)) < len(masks):
+        raise InputError(f"{folder} has files that differ only in their ending, so pairs are ambiguous. Keep one each.")
+    if alone := sorted(set(paths) ^ set(masks.names)):
+        raise InputError(f"{alone[0]} is in only one of {folder / 'images'} and {folder / 'masks'}. Add its partner.")
+    images = {paths[name]: read_image(paths[name]) for name in masks.names}
+    require_one_size({folder / "masks": masks.shape} | {path: image.shape for path, image in images.items()})
+    return Holding(label, masks, np.stack(list(images.values())), str(folder))
+
+
+def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
+    """The paper's experiment: half of each class goes to a client of its own, and the observer gets the rest."""
+    holdings, kept = [], {}
+    for name, masks in priors.items():
+        masks = masks.shuffled(seed, "split")
+        if len(masks) < 2:
+            raise InputError(f"The class {name} has one distinct mask. A simulation splits it in two, so add more.")
+        holdings.append(Holding(name, masks[: len(masks) // 2]))
+        kept[name] = masks[len(masks) // 2 :]
+    return holdings, kept
+
+
+def _sampled(holding: Holding, settings: Simulation, generator: np.random.Generator) -> Holding:
+    chosen = sorted(generator.permutation(len(holding.masks))[: settings.images].tolist())
+    masks = holding.masks[chosen].resized(settings.size)
+    if holding.images is None:
+        images = render(masks.pixels, settings.imaging, generator).astype(np.float32) / 255
+    elif masks.shape != holding.masks.shape:
+        raise InputError(f"size applies to rendered images, and {holding.source} brings its own. Leave it out.")
+    else:
+        images = holding.images[chosen]
+    return dataclasses.replace(holding, masks=masks, images=images)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    task: Task
+    final: State
+    truth: Truth
+
+
+def simulate(holdings: Sequence[Holding], settings: Simulation, observe: Callable[[Update], None], *,
+             rounds: Collection[int], model: nn.Module | None = None, seed: int = 0,
+             device: torch.device | str = "cpu", progress: Progress = silent) -> Simulated:  # fmt: skip
+    """Train a federation, handing `observe` every client's update of the given rounds."""
+    holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
+    require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})
+    model = build_segmenter(settings.network, seed) if model is None else copy.deepcopy(model)
+    task = Task(model.to(device), (1, *holdings[0].masks.shape))
+    check_segmenter(task)
+    clients = [
+        Client(torch.as_tensor(holding.images)[:, None], torch.as_tensor(holding.masks.pixels)[:, None].float())
+        for holding in holdings
+    ]
+    federation = Federation(task, [client.to(torch.device(device)) for client in clients], settings.training, seed)
+    for done in range(settings.training.rounds):
+        progress("Training", done, settings.training.rounds)
+        federation.step(lambda update: observe(update) if update.round in rounds else None)
+    progress("Training", settings.training.rounds, settings.training.rounds)
+    held = [Held([h.label], list(h.masks.names), h.masks.fingerprints(), h.source) for h in holdings]
+    return Simulated(task, federation.state, Truth(held, {**settings.flat(), "seed": seed}))

@@ -1,0 +1,161 @@
+"""Every setting, with its default, meaning and valid values. Flags and sweep keys are derived from these fields."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass
+from typing import Any, Self, get_args
+
+from . import limits
+from .errors import InputError
+
+
+def setting(default: Any, text: str, *, low: float | None = None, high: float | None = None,
+            above: float | None = None, choices: tuple[str, ...] = (), metavar: str | None = None) -> Any:  # fmt: skip
+    rules = {"help": text, "low": low, "high": high, "above": above, "choices": choices, "metavar": metavar}
+    return dataclasses.field(default=default, metadata=rules)
+
+
+def value_type(field: Field[Any]) -> Any:
+    """The field's type, without its `| None`."""
+    return (get_args(field.type) or (field.type,))[0]
+
+
+def _checked(field: Field[Any], value: Any) -> Any:
+    kind, rules = value_type(field), field.metadata
+    if value is None and get_args(field.type):
+        return None
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
+    elif rules["choices"] and value not in rules["choices"]:
+        wanted = "one of " + ", ".join(rules["choices"])
+    elif rules["low"] is not None and value < rules["low"]:
+        wanted = f"at least {rules['low']}"
+    elif rules["above"] is not None and value <= rules["above"]:
+        wanted = f"above {rules['above']}"
+    elif rules["high"] is not None and value > rules["high"]:
+        wanted = f"at most {rules['high']}"
+    else:
+        return value
+    raise InputError(f"{field.name} must be {wanted}, not {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of settings, which may hold other groups. Names are unique throughout, so users see one flat list."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.metadata:
+                object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+    def leaves(self) -> Iterator[tuple[Field[Any], Any]]:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            yield from value.leaves() if isinstance(value, Settings) else [(field, value)]
+
+    def flat(self) -> dict[str, Any]:
+        return {field.name: value for field, value in self.leaves()}
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with those of the values that are this group's."""
+        changes = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            changes[field.name] = value.updated(values) if isinstance(value, Settings) else values.get(field.name, value)
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imaging(Settings):
+    background: float = setting(75.0, "Mean grey level outside the mask.", low=0, high=255)
+    foreground: float = setting(135.0, "Mean grey level inside the mask.", low=0, high=255)
+    deviation: float = setting(20.0, "Deviation of the material's response at 10 us per pixel.", low=0, high=255)
+    shot_noise: float = setting(20.0, "Shot noise at 10 us per pixel, in percent.", low=0, high=1000)
+    dwell: float = setting(10.0, "Dwell time in us per pixel.", low=0.001, high=10_000)
+    beam_width: float = setting(0.5, "Deviation of the beam's blur, in pixels.", low=0, high=100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network(Settings):
+    architecture: str = setting("unet", "The built-in segmenter.", choices=("unet", "residual"))
+    width: int = setting(8, "Its channels at full resolution.", low=1, high=256)
+    depth: int = setting(3, "How often it halves the image.", low=1, high=6)
+    norm: str = setting("batch", "Its normalisation layers.", choices=("batch", "group"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Settings):
+    algorithm: str = setting(
+        "fedavg", "fedsgd takes one step a round, on all of a client's images.", choices=("fedavg", "fedsgd")
+    )
+    rounds: int = setting(30, "Federated rounds.", low=1, high=1_000_000)
+    epochs: int = setting(2, "Local epochs a round.", low=1, high=10_000)
+    batch_size: int = setting(10, "Images in a local batch.", low=1)
+    optimiser: str = setting("sgd", "The clients' optimiser, made afresh each round.", choices=("sgd", "adam"))
+    rate: float = setting(0.01, "The clients' learning rate.", above=0, high=1e6)
+    momentum: float = setting(0.0, "The clients' SGD momentum.", low=0, high=0.999)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation(Settings):
+    images: int = setting(50, "Most images that one client holds.", low=1)
+    size: int | None = setting(None, "Resize masks to this many pixels a side.", low=8, high=limits.MASK_SIDE)
+    imaging: Imaging = Imaging()
+    network: Network = Network()
+    training: Training = Training()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inversion(Settings):
+    per_class: int = setting(25, "Most priors to invert from each class.", low=1)
+    iterations: int | None = setting(
+        None, "Run exactly this many iterations. Without it, stop when the scores have settled.", low=1, high=10**7
+    )
+    alpha: float = setting(0.5, "Weight of MSE against cosine in the matching loss.", low=0, high=1)
+    lambda_tv: float = setting(0.001, "Weight of total variation.", low=0)
+    lambda_dummy: float = setting(0.0, "Weight of the subtracted forward loss.", low=0)
+    assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
+    step_size: float = setting(0.04, "Adam's rate on the images.", above=0)
+    blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
+    morphology: int = setting(3, "Side of the opening and closing; odd.", low=1, high=99)
+    term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")
+    term_weight: float = setting(1.0, "Weight of that term.")
+    attack: str | None = setting(None, "Your own reconstruction in place of ours.", metavar="FILE.py:FUNCTION")
+    engine: str = setting(
+        "auto", "auto takes the fastest one that is right.", choices=("auto", "five-pass", "vmap", "reference")
+    )
+    memory: float | None = setting(
+        None, "GB for one chunk of priors. Without it: 1 on a CPU, half of what is free on a GPU.", above=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("blur", "morphology"):
+            if getattr(self, name) % 2 == 0:
+                raise InputError(f"{name} must be odd, not {getattr(self, name)}.")
+        if self.term and self.attack:
+            raise InputError("term extends our inversion and attack replaces it: give one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Settings):
+    """A simulated federation and the attack on one of its updates."""
+
+    simulation: Simulation = Simulation()
+    inversion: Inversion = Inversion()
+
+
+# Section III of Lee et al. It leaves the U-Net's size open (we take the original's), the morphology's side, and
+# lambda_dummy, which is 0 in its baseline. Its tables count 50 priors a class.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {
+        **{"background": 75, "foreground": 135, "deviation": 20, "shot_noise": 20, "dwell": 10, "size": 256},
+        **{"architecture": "unet", "width": 64, "depth": 4, "norm": "batch", "images": 50},
+        **{"algorithm": "fedavg", "rounds": 200, "epochs": 2, "batch_size": 10, "rate": 0.01},
+        **{"per_class": 50, "iterations": 4000, "alpha": 0.5, "lambda_tv": 0.001, "lambda_dummy": 0},
+        **{"assumed_rate": 0.01, "step_size": 0.01, "blur": 5, "morphology": 3},
+    }
+}

@@ -1,0 +1,1 @@
+"""Grids of experiments that resume, on this machine or on a Ray cluster."""

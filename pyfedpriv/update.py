@@ -1,0 +1,88 @@
+"""What an observer sees of one round, and the checkpoints it comes in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from .errors import InputError
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Update:
+    """The weights that a round started from, and the tensors that came back, which may be only some of them."""
+
+    before: State
+    sent: State
+    round: int | None = None
+    clients: tuple[int, ...] = ()
+    defence: str | None = None
+
+    def difference(self, model: nn.Module) -> State:
+        """before - sent, for each of the model's trained parameters that was sent and that moved."""
+        names = [name for name, value in model.named_parameters() if value.requires_grad and name in self.sent]
+        changes = {name: self.before[name].float() - self.sent[name].float() for name in names}
+        return {name: change for name, change in changes.items() if change.any()}
+
+    def check(self, model: nn.Module, before_name: str = "before", sent_name: str = "after") -> None:
+        """Refuse an update that does not fit the model or that carries nothing."""
+        check_state(self.before, model.state_dict(), before_name)
+        check_state(self.sent, model.state_dict(), sent_name, partial=True)
+        if not self.difference(model):
+            raise InputError(
+                f"The update is zero: no trained parameter differs between {before_name} and {sent_name}. "
+                "Give the weights from before and after one round of local training."
+            )
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def check_state(state: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str, *, partial: bool = False,
+                other: str = "the model") -> None:  # fmt: skip
+    """Refuse tensors whose names or shapes are not those expected, or whose values are not finite."""
+    shapes = [
+        f"{name} is {tuple(value.shape)}, not {tuple(expected[name].shape)}"
+        for name, value in state.items()
+        if name in expected and value.shape != expected[name].shape
+    ]
+    faults = {
+        "it lacks ": [] if partial else [name for name in expected if name not in state],
+        f"{other} has no ": [name for name in state if name not in expected],
+        "": shapes,
+    }
+    if any(faults.values()):
+        causes = "; ".join(opening + listing(names) for opening, names in faults.items() if names)
+        raise InputError(f"{source} does not fit {other}: {causes}. Use checkpoints saved from the same model.")
+    if broken := [name for name, value in state.items() if not value.isfinite().all()]:
+        raise InputError(
+            f"{source} holds NaN or infinity in {listing(broken)}. Training probably diverged: use an earlier round."
+        )
+
+
+def read_checkpoint(path: Path) -> State:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Give the path of a safetensors checkpoint.")
+    try:
+        return safetensors.torch.load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole safetensors file ({error}). "
+            "Save it with safetensors.torch.save_file(model.state_dict(), path)."
+        ) from error
+
+
+def write_checkpoint(state: Mapping[str, Tensor], path: Path) -> None:
+    # Copies, because safetensors refuses tied tensors.
+    path.write_bytes(safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in state.items()}))
+
+
+def snapshot(model: nn.Module) -> State:
+    return {name: value.detach().clone() for name, value in model.state_dict().items()}
