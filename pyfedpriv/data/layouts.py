@@ -1,7 +1,11 @@
 """Reading GDS and OASIS cell libraries, and drawing one layer of a cell as a mask."""
 
+import os
 import re
+import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -19,6 +23,7 @@ Layer = tuple[int, int]
 
 # AND2_X1, sky130_fd_sc_hd__nand2b_1, XNOR2xp5_ASAP7_75t_R, NAND2X0, but not clkor2 or a21oi.
 _BASIC_GATE = re.compile(r"(?:^|_)(?:n?and|x?n?or)\d", re.IGNORECASE)
+_GDS_HEADER = b"\x00\x06\x00\x02"
 _OASIS_MAGIC = b"%SEMI-OASIS\r\n"
 _OASIS_END = 256
 _SAMPLES = 1024  # Shapes are drawn at about this many points a side, then averaged down.
@@ -153,7 +158,40 @@ def _outlines(cell: gdstk.Cell, layer: Layer | None) -> list[np.ndarray]:
     return [np.asarray(polygon.points) for polygon in polygons]
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """gdstk reports each fault twice more: as a warning, and on the C library's standard error."""
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as nowhere, warnings.catch_warnings(action="ignore"):
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
 def _read(path: Path) -> list[gdstk.Cell]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the path of a GDS or OASIS library.")
-    return []
+    broken = InputError(f"{path} is truncated, or is not a GDS or OASIS file. Copy or export it again.")
+    with path.open("rb") as file:
+        start = file.read(len(_OASIS_MAGIC))
+        file.seek(max(0, path.stat().st_size - _OASIS_END))
+        end = file.read()
+    oasis = start == _OASIS_MAGIC
+    # gdstk can crash on an OASIS file that lacks its END record, and takes any other file's bytes for lengths.
+    if not (_is_oasis_end(end) if oasis else start.startswith(_GDS_HEADER)):
+        raise broken
+    try:
+        with _quietly():
+            library = (gdstk.read_oas if oasis else gdstk.read_gds)(path, unit=1e-6)
+    except (OSError, RuntimeError) as error:
+        raise broken from error
+    return [cell for cell in library.cells if isinstance(cell, gdstk.Cell)]
+
+
+def _is_oasis_end(record: bytes) -> bool:
+    """Record 2, mostly padding, closed by validation scheme 0, or by scheme 1 or 2 and a four-byte signature."""
+    closed = len(record) == _OASIS_END and record[0] == 2 and (record[-1] == 0 or record[-5] in (1, 2))
+    return closed and max(Counter(record).values()) >= _OASIS_END // 2

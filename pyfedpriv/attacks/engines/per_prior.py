@@ -1,0 +1,118 @@
+"""Running an unchanged model on a batch in which every prior has weights and batch statistics of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from ..cpu.normalisation import GroupNorm
+from .convolutions import convolve
+from .switches import Switches
+
+
+class UnsupportedError(Exception):
+    """The model does something that there is no per-prior rule for."""
+
+
+class PerPrior(TorchFunctionMode):
+    """Replaces torch's functions by the rules below, which take the same arguments.
+
+    `weights` maps the id of a parameter to its (priors, ...) stand-in. Other operations run as they are, which is
+    right unless they mix the batch: the check against the reference catches those.
+    """
+
+    def __init__(self, weights: dict[int, Tensor], switches: Switches, priors: int) -> None:
+        super().__init__()
+        self._weights, self._switches, self._priors = weights, switches, priors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if rule := _RULES.get(func):
+            x = args[0] if args else kwargs["input"]
+            # Our kernels work on raw addresses, so this guards memory as well.
+            if x.dtype != torch.float32 or x.shape[:1] != (self._priors,) or id(x) in self._weights:
+                raise UnsupportedError(f"{func.__name__} gets something other than a float32 batch of priors")
+            return rule(self, *args, **kwargs)
+        if switch := _SWITCHES.get(func):
+            return switch(self._switches, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and any(id(value) in self._weights for value in tree_leaves((args, kwargs))):
+            raise UnsupportedError(f"a parameter is used in {func.__name__}")
+        return result
+
+    def _own(self, value: Tensor) -> Tensor:
+        own = self._weights.get(id(value))
+        return value.expand(self._priors, *value.shape) if own is None else own
+
+    def _optional(self, value: Tensor | None) -> Tensor | None:
+        return None if value is None else self._own(value)
+
+    def _affine(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        x = x if weight is None else x * self._own(weight).reshape(shape)
+        return x if bias is None else x + self._own(bias).reshape(shape)
+
+    def conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
+               dilation: Any = 1, groups: int = 1) -> Tensor:  # fmt: skip
+        return convolve(input, self._own(weight), self._optional(bias), stride, padding, dilation, groups)
+
+    def conv_transpose2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
+                         padding: Any = 0, output_padding: Any = 0, groups: int = 1,
+                         dilation: Any = 1) -> Tensor:  # fmt: skip
+        weights, biases = self._own(weight), self._optional(bias)
+        return convolve(input, weights, biases, stride, padding, dilation, groups, output_padding)
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = input.reshape(self._priors, -1, input.shape[-1]) @ self._own(weight).mT
+        return self._affine(output, None, bias, (self._priors, 1, -1)).reshape(*input.shape[:-1], -1)
+
+    def group_norm(self, input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
+                   eps: float = 1e-5) -> Tensor:  # fmt: skip
+        if input.is_cpu:
+            scale = input.new_ones(input.shape[:2]) if weight is None else self._own(weight)
+            shift = input.new_zeros(input.shape[:2]) if bias is None else self._own(bias)
+            return GroupNorm.apply(input, scale, shift, num_groups, eps)
+        shape = (*input.shape[:2], *[1] * (input.ndim - 2))
+        return self._affine(functional.group_norm(input, num_groups, eps=eps), weight, bias, shape)
+
+    def batch_norm(self, input: Tensor, running_mean: Any = None, running_var: Any = None, weight: Tensor | None = None,
+                   bias: Tensor | None = None, training: bool = False, momentum: float = 0.1,
+                   eps: float = 1e-5) -> Tensor:  # fmt: skip
+        if not training:
+            raise UnsupportedError("a normalisation uses stored statistics")
+        return self.group_norm(input, input.shape[1], weight, bias, eps)
+
+    def instance_norm(self, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any) -> Tensor:
+        return self.batch_norm(input, *args, **kwargs, training=use_input_stats)
+
+    def layer_norm(self, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None,
+                   bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:  # fmt: skip
+        shape = (self._priors, *[1] * (input.ndim - 1 - len(normalized_shape)), *normalized_shape)
+        return self._affine(functional.layer_norm(input, normalized_shape, eps=eps), weight, bias, shape)
+
+    def prelu(self, input: Tensor, weight: Tensor) -> Tensor:
+        return self._switches.leaky_relu(input, self._own(weight).reshape(self._priors, -1, *[1] * (input.ndim - 2)))
+
+
+_RULES: dict[Any, Callable[..., Tensor]] = {
+    functional.conv2d: PerPrior.conv2d,
+    functional.conv_transpose2d: PerPrior.conv_transpose2d,
+    functional.linear: PerPrior.linear,
+    functional.group_norm: PerPrior.group_norm,
+    functional.batch_norm: PerPrior.batch_norm,
+    functional.instance_norm: PerPrior.instance_norm,
+    functional.layer_norm: PerPrior.layer_norm,
+    functional.prelu: PerPrior.prelu,
+}
+_SWITCHES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([functional.relu, torch.relu, Tensor.relu], Switches.relu),
+    **dict.fromkeys([torch.relu_, Tensor.relu_], partial(Switches.relu, inplace=True)),
+    **dict.fromkeys([functional.max_pool2d, functional.max_pool2d_with_indices, torch.max_pool2d], Switches.max_pool2d),
+    functional.leaky_relu: Switches.leaky_relu,
+    functional.hardtanh: Switches.hardtanh,
+    functional.relu6: partial(Switches.hardtanh, min_val=0.0, max_val=6.0),
+}

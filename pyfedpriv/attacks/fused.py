@@ -1,0 +1,56 @@
+"""The matching loss and total variation in few passes over memory: Triton on a GPU, numba on a CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+
+def _kernels(operation: str, tensor: Tensor) -> ModuleType:
+    return import_module(f"pyfedpriv.{'kernels' if tensor.is_cuda else 'attacks.cpu'}.{operation}")
+
+
+def add_total_variation(images: Tensor, gradient: Tensor, weight: float) -> Tensor:
+    """weight * `objective.total_variation` of each image. Its derivative is added to `gradient`."""
+    return _kernels("total_variation", images).add_total_variation(images, gradient, weight)
+
+
+@dataclass(frozen=True)
+class Match:
+    """The loss of each prior. Its derivative in a layer is a g + b t, with `factors` (priors, layers, 2) = (a, b)."""
+
+    loss: Tensor
+    factors: Tensor
+    lengths: Tensor
+    """(priors, layers): the length of that derivative."""
+    fit: Tensor
+    """The cosine between each prior's whole gradient and the target."""
+
+
+class Matching:
+    """`objective.matching_loss` for gradients stored as (priors, entries), layer after layer."""
+
+    def __init__(self, targets: Sequence[Tensor], alpha: float) -> None:
+        self.sizes = [target.numel() for target in targets]
+        target = torch.cat([target.reshape(-1) for target in targets])
+        self.passes = _kernels("matching", target).LayerPasses(target, self.sizes)
+        self._tt = self.passes.sums(target[None])[0, :, 0]
+        self._mse_weights = alpha / self._tt.new_tensor(self.sizes)
+        self._cosine_weight = 1 - alpha
+
+    def measure(self, gradients: Tensor) -> Match:
+        (gg, gt, dd), tt = self.passes.sums(gradients).unbind(2), self._tt
+        scale = torch.where(gg * tt > 0, (gg * tt).rsqrt(), 0) * self._cosine_weight
+        loss = self._mse_weights * dd + self._cosine_weight - gt * scale
+        a = 2 * self._mse_weights + torch.where(gg > 0, gt * scale / gg, 0)
+        b = -2 * self._mse_weights - scale
+        lengths = (a * a * gg + 2 * a * b * gt + b * b * tt).clamp_min(0).sqrt()
+        fit = gt.sum(1) / (gg.sum(1) * tt.sum()).sqrt().clamp_min(1e-300)
+        return Match(loss.sum(1).float(), torch.stack([a, b], 2), lengths, fit.float())
+
+    def differentiate(self, gradients: Tensor, factors: Tensor, origin: Tensor | None = None) -> None:
+        """Overwrite the gradients with origin + a g + b t."""
+        self.passes.combine(gradients, factors.float(), origin)
