@@ -11,13 +11,13 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from statistics import median
 
-import cv2
 import gdstk
 import numpy as np
 
 from .. import limits
 from ..errors import InputError
 from .masks import Masks
+from .raster import rasterise
 
 Layer = tuple[int, int]
 
@@ -26,8 +26,6 @@ _BASIC_GATE = re.compile(r"(?:^|_)(?:n?and|x?n?or)\d", re.IGNORECASE)
 _GDS_HEADER = b"\x00\x06\x00\x02"
 _OASIS_MAGIC = b"%SEMI-OASIS\r\n"
 _OASIS_END = 256
-_SAMPLES = 1024  # Shapes are drawn at about this many points a side, then averaged down.
-_SHIFT = 4
 
 
 def parse_layer(text: str) -> Layer:
@@ -140,17 +138,6 @@ def paper_selection(boxes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     sizes = {name: box[1] - box[0] for name, box in boxes.items()}
     largest = np.array([median(size[axis] for size in sizes.values()) for axis in (0, 1)]) * (1 + 1e-9)
     return {name: box for name, box in boxes.items() if _BASIC_GATE.search(name) or (sizes[name] <= largest).all()}
-
-
-def rasterise(outlines: list[np.ndarray], box: np.ndarray, size: int) -> np.ndarray:
-    """The pixels that are at least half covered, with the box stretched over the picture and y upwards."""
-    side = size * max(1, _SAMPLES // size)
-    canvas = np.zeros((side, side), np.uint8)
-    for outline in outlines:  # One call each: OpenCV cancels overlaps within a call.
-        # Rounded first, so that the file's unit cannot tip an edge over a sample.
-        points = np.round((outline - box[0]) / (box[1] - box[0]), 9) * side - 0.5
-        cv2.fillPoly(canvas, [np.rint(np.clip(points, -(2**24), 2**24) * 2**_SHIFT).astype(np.int32)], 255, shift=_SHIFT)
-    return cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA)[::-1] >= 128
 
 
 def _outlines(cell: gdstk.Cell, layer: Layer | None) -> list[np.ndarray]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ class Step(NamedTuple):
 class Engine:
     """The objective without total variation, which does not involve the model and is the loop's to add."""
 
-    name: ClassVar[str]
-    footprint: ClassVar[tuple[float, float]]
+    name: str
+    footprint: tuple[float, float]
     """Peak memory per prior, in copies of what a forward pass saves and in copies of the weights."""
 
     def __init__(self, objective: Objective) -> None:
@@ -30,6 +30,9 @@ class Engine:
 
     def __call__(self, images: Tensor, masks: Tensor) -> Step:
         raise NotImplementedError
+
+    def release(self) -> None:
+        """Give back memory that is kept between calls."""
 
 
 @contextmanager

@@ -14,24 +14,22 @@ from .base import Engine, Step, tensor_float
 from .per_prior import PerPrior
 from .switches import Switches
 
-# The step, relative to each layer's own length and summed in squares over the layers. Truncation grows with it and
-# float32 rounding shrinks.
-RELATIVE_STEP = 1e-3
-_SMALLEST_WEIGHT = 0.05  # A layer that starts at zero is stepped as if its entries had this size.
+# How far the weights move. Layers longer than 1 count in units of their own length. Truncation error grows with the
+# step and float32 rounding shrinks; on trained segmenters their sum is least near this value.
+STEP = 5e-3
 
 
 class FivePass(Engine):
     name = "five-pass"
     footprint = (2, 3)
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, step: float = STEP) -> None:
         super().__init__(objective)
+        self._step = step
         self._matching = Matching(list(objective.target.values()), objective.settings.alpha)
         self._weights = list(objective.weights.values())
         self._origin = torch.cat([value.detach().reshape(-1) for value in self._weights])
-        self._lengths = torch.stack(
-            [value.detach().norm().clamp_min(_SMALLEST_WEIGHT * value[:1].numel() ** 0.5) for value in self._weights]
-        )
+        self._lengths = torch.stack([value.detach().norm() for value in self._weights]).clamp_min(1)
         self._losses = torch.func.vmap(lambda logits, mask: objective.task.loss(logits[None], mask[None]))
 
     def _logits(self, images: Tensor, weights: list[Tensor], switches: Switches) -> Tensor:
@@ -48,7 +46,7 @@ class FivePass(Engine):
             del gradients
 
             match = self._matching.measure(rows)
-            step = RELATIVE_STEP / (match.lengths / self._lengths).norm(dim=1).clamp_min(1e-6)
+            step = self._step / (match.lengths / self._lengths).norm(dim=1).clamp_min(1e-6)
             self._matching.differentiate(rows, match.factors * step[:, None, None], self._origin)
             step = step.float()
 

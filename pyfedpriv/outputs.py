@@ -1,0 +1,93 @@
+"""Output folders, whose files appear whole or not at all."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .errors import InputError
+
+_LOCK = ".pyfedpriv.lock"
+_STAGE = ".pyfedpriv.partial"
+
+
+def contents(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and hold it against other commands. The system drops the lock if this process dies."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by another pyfedpriv command. Wait, or give another --out.") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used as a folder ({error.strerror}). Give another --out.") from error
+    try:
+        yield
+    finally:
+        (folder / _LOCK).unlink(missing_ok=True)
+        lock.release()
+        for path in made:
+            if not any(path.iterdir()):
+                path.rmdir()
+
+
+@contextmanager
+def staged(folder: Path, *, marker: str | None = None, force: bool = False, adding: bool = False) -> Iterator[Path]:
+    """Yield an empty folder, whose files move into `folder` if the block succeeds.
+
+    Unless `adding`, a folder that holds anything is refused without `force`. Only files of the same name are ever
+    replaced. The `marker`, which readers open first, is absent while the rest moves.
+    """
+    with locked(folder):
+        if contents(folder) and not (force or adding):
+            raise InputError(f"{folder} already holds files. Give another --out, or --force to replace the result.")
+        stage = folder / _STAGE
+        shutil.rmtree(stage, ignore_errors=True)
+        stage.mkdir()
+        try:
+            yield stage
+            files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name == marker)
+            targets = [folder / path.relative_to(stage) for path in files]
+            for target in targets:
+                target.parent.mkdir(parents=True, exist_ok=True)
+            if marker:
+                (folder / marker).unlink(missing_ok=True)
+            for path, target in zip(files, targets, strict=True):
+                path.replace(target)
+        finally:
+            shutil.rmtree(stage)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """For a folder that this process has locked."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our JSON files, refused if a later release wrote it."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Restore it, or run the command again.") from error
+    if not isinstance(value, dict) or type(value.get("format")) is not int:
+        raise InputError(f"{path} has no format number, so pyfedpriv did not write it. Check the path.")
+    if value["format"] > newest:
+        raise InputError(f"{path} has format {value['format']}, and this release reads up to {newest}. Upgrade.")
+    return value

@@ -1,0 +1,18 @@
+"""The paper's post-processing, and the Dice score of what it leaves."""
+
+import cv2
+import numpy as np
+
+
+def binarise(images: np.ndarray, blur: int, morphology: int) -> np.ndarray:
+    """Blur, Otsu's threshold, opening and closing, for (priors, channels, height, width) in 0..1."""
+    square = np.ones((morphology, morphology), np.uint8)
+    masks = []
+    for grey in np.rint(images.mean(1) * 255).astype(np.uint8):
+        _, mask = cv2.threshold(cv2.GaussianBlur(grey, (blur, blur), 0), 0, 1, cv2.THRESH_BINARY | cv2.THRESH_OTSU)
+        masks.append(cv2.morphologyEx(cv2.morphologyEx(mask, cv2.MORPH_OPEN, square), cv2.MORPH_CLOSE, square))
+    return np.stack(masks).astype(bool)
+
+
+def dice(found: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    return 2 * (found & masks).sum((1, 2)) / np.maximum(found.sum((1, 2)) + masks.sum((1, 2)), 1)
