@@ -26,20 +26,18 @@ class Match:
     factors: Tensor
     lengths: Tensor
     """(priors, layers): the length of that derivative."""
-    fit: Tensor
-    """The cosine between each prior's whole gradient and the target."""
 
 
 class Matching:
     """`objective.matching_loss` for gradients stored as (priors, entries), layer after layer."""
 
-    def __init__(self, targets: Sequence[Tensor], alpha: float) -> None:
+    def __init__(self, targets: Sequence[Tensor], alpha: float, weights: Tensor) -> None:
         self.sizes = [target.numel() for target in targets]
         target = torch.cat([target.reshape(-1) for target in targets])
         self.passes = _kernels("matching", target).LayerPasses(target, self.sizes)
         self._tt = self.passes.sums(target[None])[0, :, 0]
         self._mse_weights = alpha / self._tt.new_tensor(self.sizes)
-        self._cosine_weight = 1 - alpha
+        self._cosine_weight = (1 - alpha) * weights
 
     def measure(self, gradients: Tensor) -> Match:
         (gg, gt, dd), tt = self.passes.sums(gradients).unbind(2), self._tt
@@ -48,8 +46,7 @@ class Matching:
         a = 2 * self._mse_weights + torch.where(gg > 0, gt * scale / gg, 0)
         b = -2 * self._mse_weights - scale
         lengths = (a * a * gg + 2 * a * b * gt + b * b * tt).clamp_min(0).sqrt()
-        fit = gt.sum(1) / (gg.sum(1) * tt.sum()).sqrt().clamp_min(1e-300)
-        return Match(loss.sum(1).float(), torch.stack([a, b], 2), lengths, fit.float())
+        return Match(loss.sum(1).float(), torch.stack([a, b], 2), lengths)
 
     def differentiate(self, gradients: Tensor, factors: Tensor, origin: Tensor | None = None) -> None:
         """Overwrite the gradients with origin + a g + b t."""

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +22,20 @@ Term = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ROUNDING_NOISE = 1e-4
 
 
-def matching_loss(gradients: Sequence[Tensor], targets: Sequence[Tensor], alpha: float) -> Tensor:
-    """The sum over layers of alpha MSE + (1 - alpha)(1 - cosine). An all-zero layer has cosine 0."""
+def layer_weights(targets: Sequence[Tensor], power: float) -> Tensor:
+    """Each layer's length to a power, scaled to a mean of 1. The paper weighs layers equally: power 0."""
+    lengths = torch.stack([target.norm() for target in targets]).double()
+    weights = (lengths / lengths.max().clamp_min(1e-300)) ** power
+    return weights / weights.mean().clamp_min(1e-300)
+
+
+def matching_loss(gradients: Sequence[Tensor], targets: Sequence[Tensor], alpha: float, weights: Tensor) -> Tensor:
+    """The sum over layers of alpha MSE + (1 - alpha) weight (1 - cosine). An all-zero layer has cosine 0."""
     total = targets[0].new_zeros(())
-    for g, t in zip(gradients, targets, strict=True):
+    for g, t, weight in zip(gradients, targets, weights.to(total), strict=True):
         lengths = g.norm() * t.norm()
         cosine = (g * t).sum() * (lengths > 0) / torch.where(lengths > 0, lengths, 1)
-        total = total + alpha * (g - t).square().mean() + (1 - alpha) * (1 - cosine)
+        total = total + alpha * (g - t).square().mean() + (1 - alpha) * weight * (1 - cosine)
     return total
 
 
@@ -50,6 +58,10 @@ class Objective:
         """The parameters that the target has a gradient for, in its order."""
         parameters = dict(self.task.model.named_parameters())
         return {name: parameters[name] for name in self.target}
+
+    @cached_property
+    def layer_weights(self) -> Tensor:
+        return layer_weights(list(self.target.values()), self.settings.layer_power)
 
     @property
     def has_side_loss(self) -> bool:

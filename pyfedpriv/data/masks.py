@@ -87,7 +87,9 @@ def read_masks(folder: Path) -> Masks:
     return Masks(tuple(path.stem for path in paths), np.stack(list(masks.values())))
 
 
-def read_priors(folder: Path) -> Priors:
+def read_priors(folder: str | Path) -> Priors:
+    """Read a folder that holds a folder of mask images for each class."""
+    folder = Path(folder)
     classes = subfolders(folder)
     if len(classes) < 2:
         raise InputError(

@@ -1,1 +1,1 @@
-"""Pictures and tables."""
+"""Pictures and files for people to read."""

@@ -11,11 +11,10 @@ from ..objective import Objective
 
 
 class Step(NamedTuple):
-    """For each prior: the loss, its gradient in the image, and the cosine of its weight gradient with the target."""
+    """For each prior: the loss, and its gradient in the image."""
 
     loss: Tensor
     gradient: Tensor
-    fit: Tensor
 
 
 class Engine:

@@ -26,7 +26,7 @@ class FivePass(Engine):
     def __init__(self, objective: Objective, step: float = STEP) -> None:
         super().__init__(objective)
         self._step = step
-        self._matching = Matching(list(objective.target.values()), objective.settings.alpha)
+        self._matching = Matching(list(objective.target.values()), objective.settings.alpha, objective.layer_weights)
         self._weights = list(objective.weights.values())
         self._origin = torch.cat([value.detach().reshape(-1) for value in self._weights])
         self._lengths = torch.stack([value.detach().norm() for value in self._weights]).clamp_min(1)
@@ -59,4 +59,4 @@ class FivePass(Engine):
                 side = self.objective.side_loss(images, masks, moved + (logits - moved).detach())
                 loss, total = loss + side.detach(), total + step * side
             (second,) = torch.autograd.grad(total.sum(), images)
-        return Step(loss, ((second - first) / step[:, None, None, None]).contiguous(), match.fit)
+        return Step(loss, ((second - first) / step[:, None, None, None]).contiguous())

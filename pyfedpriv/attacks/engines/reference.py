@@ -21,7 +21,7 @@ class Reference(Engine):
         targets, logits = list(objective.target.values()), objective.task.logits(image)
         weights = list(objective.weights.values())
         gradients = torch.autograd.grad(objective.task.loss(logits, mask), weights, create_graph=True)
-        loss = matching_loss(gradients, targets, objective.settings.alpha) + objective.side_loss(image, mask, logits)[0]
+        loss = matching_loss(gradients, targets, objective.settings.alpha, objective.layer_weights)
+        loss = loss + objective.side_loss(image, mask, logits)[0]
         (gradient,) = torch.autograd.grad(loss, image)
-        g, t = (torch.cat([value.detach().reshape(-1) for value in values]) for values in (gradients, targets))
-        return Step(loss.detach(), gradient[0], g @ t / (g.norm() * t.norm()).clamp_min(1e-38))
+        return Step(loss.detach(), gradient[0])

@@ -37,7 +37,7 @@ class Vmapped(Engine):
 
     def __init__(self, objective: Objective) -> None:
         super().__init__(objective)
-        self._matching = Matching(list(objective.target.values()), objective.settings.alpha)
+        self._matching = Matching(list(objective.target.values()), objective.settings.alpha, objective.layer_weights)
         self._weights = {name: value.detach() for name, value in objective.weights.items()}
         self._gradients = torch.func.vmap(torch.func.grad(self._task_loss, has_aux=True), in_dims=(None, 0, 0))
 
@@ -57,4 +57,4 @@ class Vmapped(Engine):
             side = self.objective.side_loss(images, masks, logits)
             outputs = {rows: slopes} | ({side: torch.ones_like(side)} if side.requires_grad else {})
             (gradient,) = torch.autograd.grad(list(outputs), images, list(outputs.values()))
-        return Step(match.loss + side.detach(), gradient.contiguous(), match.fit)
+        return Step(match.loss + side.detach(), gradient.contiguous())

@@ -1,0 +1,39 @@
+"""The command line. Commands parse, call the library and print; they import torch only when they run."""
+
+import os
+from typing import Any
+
+import click
+
+from ..errors import ComputationError, InputError
+from ..plugins import describe
+from .attack import attack, demo
+from .cells import cells
+from .simulate import simulate
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("PYFEDPRIV_TRACEBACK"):
+                raise
+            if isinstance(error, InputError):
+                raise _BadInput(str(error)) from error
+            if isinstance(error, ComputationError):
+                raise click.ClickException(str(error)) from error
+            raise click.ClickException(f"{describe(error)}. PYFEDPRIV_TRACEBACK=1 shows where.") from error
+
+
+@click.group(cls=_Commands, commands=[demo, cells, simulate, attack],
+             context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})  # fmt: skip
+@click.version_option(package_name="pyfedpriv")
+def main() -> None:
+    """What a federated model update gives away, and what stops it. Start with `pyfedpriv demo`."""

@@ -1,0 +1,64 @@
+"""`pyfedpriv cells`"""
+
+from pathlib import Path
+
+import click
+
+from .. import limits
+from ..errors import InputError
+from . import display, options
+
+
+@click.command()
+@click.argument("library", type=options.PATH)
+@click.option("--layer", "layers", multiple=True, metavar="CLASS=LAYER/DATATYPE",
+              help="A class to draw; repeat it for more. Without it, list the file's layers.")  # fmt: skip
+@click.option("--boundary", metavar="LAYER/DATATYPE", help="Crop each cell to this layer, not to all its shapes.")
+@click.option("--size", type=click.IntRange(8, limits.MASK_SIDE), default=64, show_default=True, help="Pixels a side.")
+@click.option("--select", type=click.Choice(["paper", "all"]), default="paper", show_default=True,
+              help="paper: the basic gates, and cells no larger than the median.")  # fmt: skip
+@click.option("--limit", type=click.IntRange(min=1), help="Most masks for each class.")
+@click.option("--out", type=options.PATH, metavar="DIR", help="The folder of priors to make or add to.")
+@options.force
+def cells(library: Path, layers: tuple[str, ...], boundary: str | None, size: int, select: str, limit: int | None,
+          out: Path | None, force: bool) -> None:  # fmt: skip
+    """Draw a GDS or OASIS cell library as a folder of masks for each class."""
+    from ..data.layouts import Layer, Library, paper_selection, parse_layer
+    from ..data.priors import add_priors, check_class_name
+
+    classes: dict[str, Layer] = {}
+    for text in layers:
+        name, equals, layer = (part.strip() for part in text.rpartition("="))
+        if not equals:
+            raise InputError(f"--layer {text} has no class name. Write it as in --layer metal=67/20.")
+        if name in classes:
+            raise InputError(f"--layer names the class {name} twice. Give each layer a class of its own.")
+        check_class_name(name)
+        classes[name] = parse_layer(layer)
+    outline = parse_layer(boundary) if boundary is not None else None
+    source = Library(library)
+    if not classes:
+        display.table(["layer", "cells", "shapes"], [(f"{a}/{b}", *n) for (a, b), n in source.layers().items()])
+        display.note(f"{len(source.cells)} cells. Draw some layers with --layer CLASS=LAYER/DATATYPE --out DIR.")
+        return
+    if out is None:
+        raise InputError("Give --out, the folder for the masks.")
+    source.require([*classes.values(), *([outline] if outline else [])])
+    boxes = source.boxes(outline)
+    chosen = paper_selection(boxes) if select == "paper" and boxes else boxes
+    if min(len(chosen), limit or len(chosen)) * size**2 > limits.MASK_PIXELS:
+        raise InputError(f"The masks would pass the limit of {limits.MASK_PIXELS:,} pixels. Lower --size or --limit.")
+    drawn = {name: source.draw(layer, chosen, size, limit) for name, layer in classes.items()}
+    for name, result in drawn.items():
+        if not result.masks:
+            raise InputError(
+                f"{library}: the class {name} would be empty, as none of the {len(chosen)} selected cells shows its "
+                "layer. Try --select all, a larger --size, or another layer."
+            )
+    add_priors({name: result.stacked() for name, result in drawn.items()}, out, force=force)
+    click.echo(f"{len(source.cells)} cells, {len(boxes)} with an outline, {len(chosen)} selected.")
+    display.table(
+        ["class", "masks", "dropped as empty", "dropped as identical"],
+        [(name, len(result.masks), result.empty, result.identical) for name, result in drawn.items()],
+    )
+    click.echo(f"Wrote {out}")

@@ -1,0 +1,56 @@
+"""Tables on standard output, and progress on standard error."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def note(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        result.add_column(Text(heading), overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(result)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """Bars on a terminal. In a log, a line now and then."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        printed: dict[str, float] = {}
+
+        def log(stage: str, done: int, total: int) -> None:
+            if stage not in printed or done == total or time.monotonic() - printed[stage] > _SECONDS_BETWEEN_LINES:
+                printed[stage] = time.monotonic()
+                note(f"{stage}: {done}/{total}")
+
+        yield log
+        return
+    columns = ["{task.description}", progress.BarColumn(), progress.MofNCompleteColumn()]
+    remaining = progress.TimeRemainingColumn(elapsed_when_finished=True)
+    with progress.Progress(*columns, remaining, console=console, redirect_stdout=False) as bars:  # type: ignore[arg-type]
+        tasks: dict[str, progress.TaskID] = {}
+
+        def draw(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage)
+            bars.update(tasks[stage], completed=done, total=total)
+
+        yield draw

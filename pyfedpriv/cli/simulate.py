@@ -1,0 +1,51 @@
+"""`pyfedpriv simulate`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import InputError
+from ..settings import PRESETS, Network, Simulation
+from . import display, options
+
+
+def refuse_network_flags(values: dict[str, Any]) -> None:
+    if names := [name for name in Network().flat() if name in values]:
+        raise InputError(f"{options.flag(names[0])} shapes the built-in model, which --model replaces. Give one of them.")
+
+
+@click.command()
+@click.option("--client", "clients", type=options.PATH, metavar="DIR", multiple=True, required=True,
+              help="A folder of masks, or one with images/ and masks/. Repeat it for each client.")  # fmt: skip
+@options.out()
+@click.option("--keep", type=click.IntRange(min=1), default=1, show_default=True, help="Keep this many last rounds.")
+@options.model
+@options.preset
+@options.seed
+@options.device
+@options.force
+@options.settings(Simulation())
+def simulate(clients: tuple[Path, ...], out: Path, keep: int, model: str | None, preset: str | None, seed: int,
+             device: str, force: bool, **values: Any) -> None:  # fmt: skip
+    """Train a federation to segment SEM images, and save what an observer sees."""
+    values = options.given(values)
+    settings = Simulation().updated(PRESETS.get(preset or "", {}) | values)
+    if model:
+        refuse_network_flags(values)
+
+    from ..devices import choose_device
+    from ..federated import runs, simulation
+    from ..models import load_model
+    from ..outputs import staged
+
+    holdings, last = [simulation.read_holding(folder) for folder in clients], settings.training.rounds
+    module, chosen = load_model(model, seed) if model else None, choose_device(device)
+    with staged(out, marker=runs.MANIFEST, force=force) as stage, display.showing_progress() as progress:
+        writer = runs.RunWriter(stage)
+        simulated = simulation.simulate(holdings, settings, writer.add, rounds=range(last - keep + 1, last + 1),
+                                        model=module, seed=seed, device=chosen, progress=progress)  # fmt: skip
+        writer.finish(simulated, None if model else settings.network)
+    rows = [(index, held.source, len(held.cells)) for index, held in enumerate(simulated.truth.clients)]
+    display.table(["client", "folder", "images"], rows)
+    click.echo(f"Trained to round {last}. Wrote {out}")

@@ -1,0 +1,38 @@
+"""Adding masks to a folder of priors without disturbing what is there."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..outputs import staged
+from .images import image_files, subfolders
+from .masks import Priors, file_name, read_mask, size_text, write_masks
+
+
+def check_class_name(name: str) -> None:
+    if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\") or len(name.encode()) > 200:
+        raise InputError(f"{name!r} cannot name a class, which is a folder. Use a short name with no slash or leading dot.")
+
+
+def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:
+    """A mask that is already there with other pixels is replaced only with `force`. Sizes never mix."""
+    new = {
+        folder / label / file_name(name): mask
+        for label, masks in priors.items()
+        for name, mask in zip(masks.names, masks.pixels, strict=True)
+    }
+    shape = next(iter(priors.values())).shape
+    with staged(folder, adding=True) as stage:
+        for label in subfolders(folder):
+            kept = next((path for path in image_files(label) if path not in new), None)
+            if kept is not None and (found := read_mask(kept).shape) != shape:
+                raise InputError(
+                    f"{kept} is {size_text(found)} pixels and the new masks are {size_text(shape)}. "
+                    f"Priors share one size: give --size {found[0]}, or another --out."
+                )
+        for path, mask in new.items():
+            if not force and path.exists() and not np.array_equal(read_mask(path), mask):
+                raise InputError(f"{path} exists and shows another mask. Name another class or --out, or give --force.")
+        for name, masks in priors.items():
+            write_masks(masks, stage / name)

@@ -1,0 +1,109 @@
+"""The run folder: what an observer sees in `manifest.json`, and what it does not in `truth.json`."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError
+from ..models import build_segmenter
+from ..outputs import json_bytes, read_versioned
+from ..scoring.truth import Held
+from ..settings import Network
+from ..task import Task
+from ..update import Update, listing, read_checkpoint, write_checkpoint
+from .simulation import Simulated
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_TRUTH = "truth.json"
+_FINAL = "final.safetensors"
+
+
+class RunWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._updates: list[dict[str, Any]] = []
+
+    def add(self, update: Update) -> None:
+        name = f"round-{update.round:04}"
+        before, sent = f"{name}/before.safetensors", f"{name}/client-{'-'.join(map(str, update.clients))}.safetensors"
+        if not (self._folder / name).exists():
+            (self._folder / name).mkdir()
+            write_checkpoint(update.before, self._folder / before)
+        write_checkpoint(update.sent, self._folder / sent)
+        self._updates.append(
+            {"round": update.round, "clients": update.clients, "defence": update.defence, "before": before, "sent": sent}
+        )
+
+    def finish(self, simulated: Simulated, network: Network | None) -> None:
+        """`network` is None for a model of the user's own."""
+        write_checkpoint(simulated.final, self._folder / _FINAL)
+        (self._folder / _TRUTH).write_bytes(json_bytes({"format": FORMAT, **dataclasses.asdict(simulated.truth)}))
+        manifest = {
+            "format": FORMAT,
+            "network": network and network.flat(),
+            "image_shape": simulated.task.image_shape,
+            "final": _FINAL,
+            "updates": self._updates,
+        }
+        (self._folder / MANIFEST).write_bytes(json_bytes(manifest))
+
+
+@contextmanager
+def _intact(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Restore it, or simulate again.") from error
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / MANIFEST).is_file():
+            raise InputError(f"{folder} has no {MANIFEST}. Give a folder that `pyfedpriv simulate` finished writing.")
+        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        with _intact(folder / MANIFEST):
+            self.network = None if manifest["network"] is None else Network(**manifest["network"])
+            self.image_shape = tuple(map(int, manifest["image_shape"]))
+            self._updates = {
+                (int(entry["round"]), client): entry for entry in manifest["updates"] for client in entry["clients"]
+            }
+            self.last_round = max(number for number, _ in self._updates)
+
+    def task(self, model: nn.Module | None = None) -> Task:
+        """A run folder never names code to run, so a model of the user's own has to be given again."""
+        if model is None and self.network is not None:
+            model = build_segmenter(self.network)
+        if model is None:
+            raise InputError(f"{self.folder} was trained with a model of your own. Name it again with --model.")
+        return Task(model, self.image_shape)
+
+    def update(self, model: nn.Module, client: int = 0, round: int | None = None) -> Update:
+        round = self.last_round if round is None else round
+        clients = sorted(index for number, index in self._updates if number == round)
+        if not clients:
+            kept = listing(map(str, sorted({number for number, _ in self._updates}, reverse=True)))
+            raise InputError(f"{self.folder} has no round {round}. It keeps: {kept}. `simulate --keep` keeps more.")
+        if client not in clients:
+            raise InputError(f"{self.folder} has no client {client}. Its clients are {listing(map(str, clients), 10)}.")
+        entry = self._updates[round, client]
+        with _intact(self.folder / MANIFEST):
+            before, sent, defence = self.folder / entry["before"], self.folder / entry["sent"], entry["defence"]
+        update = Update(read_checkpoint(before), read_checkpoint(sent), round, tuple(entry["clients"]), defence)
+        update.check(model, str(before), str(sent))
+        return update
+
+    def held(self, clients: tuple[int, ...]) -> list[Held] | None:
+        """What those clients held, unless the truth was taken away."""
+        if not (self.folder / _TRUTH).exists():
+            return None
+        truth = read_versioned(self.folder / _TRUTH, FORMAT)
+        with _intact(self.folder / _TRUTH):
+            return [Held(**truth["clients"][client]) for client in clients]
