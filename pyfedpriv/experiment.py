@@ -1,7 +1,6 @@
 """The paper's experiment: a client for each class trains on half of it, and the observer attacks with the rest."""
 
 import dataclasses
-from dataclasses import dataclass
 
 import torch
 from torch import nn

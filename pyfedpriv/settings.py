@@ -64,7 +64,9 @@ class Settings:
         changes = {}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            changes[field.name] = value.updated(values) if isinstance(value, Settings) else values.get(field.name, value)
+            changes[field.name] = (
+                value.updated(values) if isinstance(value, Settings) else values.get(field.name, value)
+            )
         return dataclasses.replace(self, **changes)
 
 
@@ -120,9 +122,9 @@ class Inversion(Settings):
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.02, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
-    jitter: float = setting(0.12, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
+    jitter: float = setting(0.06, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
     centre: bool = setting(True, "Match only what sets the update apart from the other classes' gradients.")
-    layer_power: float = setting(1.0, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
+    layer_power: float = setting(2.0, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
     blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
     morphology: int = setting(3, "Side of the opening and closing; odd.", low=1, high=99)
     term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")

@@ -55,4 +55,6 @@ def check_segmenter(task: Task) -> None:
             logits = dataclasses.replace(task, model=model).logits(torch.rand(shape, device=parameters[0].device))
         if not isinstance(logits, Tensor) or logits.shape != wanted:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InputError(f"For an image of shape {shape} the model returns {found}. It must return {wanted} logits.")
+            raise InputError(
+                f"For an image of shape {shape} the model returns {found}. It must return {wanted} logits."
+            )

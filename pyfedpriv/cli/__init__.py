@@ -10,6 +10,7 @@ from ..plugins import describe
 from .attack import attack, demo
 from .cells import cells
 from .simulate import simulate
+from .sweep import sweep
 
 
 class _BadInput(click.ClickException):
@@ -32,7 +33,7 @@ class _Commands(click.Group):
             raise click.ClickException(f"{describe(error)}. PYFEDPRIV_TRACEBACK=1 shows where.") from error
 
 
-@click.group(cls=_Commands, commands=[demo, cells, simulate, attack],
+@click.group(cls=_Commands, commands=[demo, cells, simulate, attack, sweep],
              context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})  # fmt: skip
 @click.version_option(package_name="pyfedpriv")
 def main() -> None:

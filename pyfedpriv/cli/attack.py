@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--priors", "folder", type=options.PATH, metavar="DIR", required=True, help="A folder of masks per class.")
+@click.option(
+    "--priors", "folder", type=options.PATH, metavar="DIR", required=True, help="A folder of masks per class."
+)
 @click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` wrote.")
 @click.option("--client", type=click.IntRange(min=0), help="Whose update to attack.  [default: 0]")
 @click.option("--round", type=click.IntRange(min=1), help="Of which round.  [default: the last]")
@@ -158,7 +160,9 @@ def _print(result: "Result") -> None:
     click.echo(result.summary + (" That is no sign of safety." if "present" not in verdicts.values() else ""))
     if result.held:
         figures = [f"{'AUC' if name == 'auc' else name} {value:.3f}" for name, value in (result.metrics or {}).items()]
-        click.echo(f"Truth: the client held {', '.join(result.held)}" + (f" ({', '.join(figures)})." if figures else "."))
+        click.echo(
+            f"Truth: the client held {', '.join(result.held)}" + (f" ({', '.join(figures)})." if figures else ".")
+        )
     click.echo(f"Engine: {found.engine}" + (f", {found.iterations} iterations." if found.iterations else "."))
     for name, reason in found.passed_over.items():
         click.echo(f"  Not {name}: {reason}.")

@@ -12,7 +12,9 @@ from . import display, options
 
 def refuse_network_flags(values: dict[str, Any]) -> None:
     if names := [name for name in Network().flat() if name in values]:
-        raise InputError(f"{options.flag(names[0])} shapes the built-in model, which --model replaces. Give one of them.")
+        raise InputError(
+            f"{options.flag(names[0])} shapes the built-in model, which --model replaces. Give one of them."
+        )
 
 
 @click.command()

@@ -43,7 +43,9 @@ class Masks:
     def resized(self, size: int | None) -> "Masks":
         if size is None or self.shape == (size, size):
             return self
-        covers = [cv2.resize(mask.astype(np.float32), (size, size), interpolation=cv2.INTER_AREA) for mask in self.pixels]
+        covers = [
+            cv2.resize(mask.astype(np.float32), (size, size), interpolation=cv2.INTER_AREA) for mask in self.pixels
+        ]
         return Masks(self.names, np.stack(covers) >= 0.5)
 
 

@@ -12,7 +12,9 @@ from .masks import Priors, file_name, read_mask, size_text, write_masks
 
 def check_class_name(name: str) -> None:
     if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\") or len(name.encode()) > 200:
-        raise InputError(f"{name!r} cannot name a class, which is a folder. Use a short name with no slash or leading dot.")
+        raise InputError(
+            f"{name!r} cannot name a class, which is a folder. Use a short name with no slash or leading dot."
+        )
 
 
 def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:

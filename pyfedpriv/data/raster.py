@@ -14,5 +14,7 @@ def rasterise(outlines: list[np.ndarray], box: np.ndarray, size: int) -> np.ndar
     for outline in outlines:  # One call each: OpenCV cancels overlaps within a call.
         # Rounded first, so that the file's unit cannot tip an edge over a sample.
         points = np.round((outline - box[0]) / (box[1] - box[0]), 9) * side - 0.5
-        cv2.fillPoly(canvas, [np.rint(np.clip(points, -(2**24), 2**24) * 2**_SHIFT).astype(np.int32)], 255, shift=_SHIFT)
+        cv2.fillPoly(
+            canvas, [np.rint(np.clip(points, -(2**24), 2**24) * 2**_SHIFT).astype(np.int32)], 255, shift=_SHIFT
+        )
     return cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA)[::-1] >= 128

@@ -24,7 +24,8 @@ def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
 def rounded_like(mean: State, like: State) -> State:
     """Back to each tensor's own type. Counters go to the nearest whole number."""
     return {
-        name: (value if like[name].is_floating_point() else value.round()).to(like[name]) for name, value in mean.items()
+        name: (value if like[name].is_floating_point() else value.round()).to(like[name])
+        for name, value in mean.items()
     }
 
 
@@ -51,7 +52,9 @@ class Federation:
     def _train(self, index: int) -> State:
         self.task.model.load_state_dict(self.state)
         with torch_stream(self.seed, "dropout", self.round, index):
-            train_locally(self.task, self.clients[index], self.training, stream(self.seed, "batches", self.round, index))
+            train_locally(
+                self.task, self.clients[index], self.training, stream(self.seed, "batches", self.round, index)
+            )
         state = snapshot(self.task.model)
         if broken := [name for name, value in state.items() if not value.isfinite().all()]:
             raise ComputationError(

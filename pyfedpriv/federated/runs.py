@@ -36,7 +36,13 @@ class RunWriter:
             write_checkpoint(update.before, self._folder / before)
         write_checkpoint(update.sent, self._folder / sent)
         self._updates.append(
-            {"round": update.round, "clients": update.clients, "defence": update.defence, "before": before, "sent": sent}
+            {
+                "round": update.round,
+                "clients": update.clients,
+                "defence": update.defence,
+                "before": before,
+                "sent": sent,
+            }
         )
 
     def finish(self, simulated: Simulated, network: Network | None) -> None:

@@ -15,7 +15,8 @@ def build_segmenter(network: Network, seed: int = 0) -> nn.Module:
         model = {"unet": UNet, "residual": ResidualSegmenter}[network.architecture](
             network.width, network.depth, network.norm
         )
-    return channels_last(model)
+    # torch 2.13 corrupts memory on a CPU when it differentiates a strided 1x1 convolution in that layout.
+    return channels_last(model) if network.architecture == "unet" else model
 
 
 def channels_last(model: nn.Module) -> nn.Module:

@@ -1,0 +1,60 @@
+"""`pyfedpriv sweep`"""
+
+from pathlib import Path
+
+import click
+
+from ..errors import ComputationError
+from . import display, options
+
+
+@click.command()
+@click.argument("file", type=options.PATH)
+@options.out()
+@click.option("--ray", "address", metavar="ADDRESS", help="Run on the Ray cluster whose head is at HOST:PORT, or auto.")
+@click.option(
+    "--workers", type=click.IntRange(1, 10_000), help="Points at a time.  [default: one per GPU, else all cores]"
+)
+@click.option(
+    "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads for each point."
+)
+@options.device
+def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
+    """Run the grid of experiments in a TOML file. Run it again to resume."""
+    from ..outputs import locked, write_whole
+    from ..report.sweep import sweep_plots
+    from ..sweep import driver, executors, tables
+    from ..sweep.jobs import JOBS
+    from ..sweep.store import Store
+
+    def start() -> executors.Executor:
+        if address is None:
+            return executors.Local(device, workers, threads)
+        return executors.Cluster(address, device, workers, threads)
+
+    planned = driver.plan_sweep(file)
+    headlines = JOBS[planned.job].headlines
+    with locked(out):
+        store = Store(out)
+        with display.showing_progress() as progress:
+            errors = driver.run_sweep(planned, store, start, progress)
+        rows, groups = tables.tabulate(planned, store, errors)
+        for name in headlines:
+            (out / f"{name}.png").unlink(missing_ok=True)
+        files = {"results.csv": tables.csv_bytes(rows), "summary.csv": tables.csv_bytes(tables.summary_rows(groups))}
+        for name, data in (files | sweep_plots(groups, headlines)).items():
+            write_whole(out / name, data)
+    keys = list(dict.fromkeys(key for group in groups for key in group.label))
+    display.table(
+        [*keys, "seeds", *headlines],
+        [
+            [*(tables.text(g.label.get(key, "")) for key in keys), g.seeds, *(g.means.get(n, "") for n in headlines)]
+            for g in groups
+        ],
+    )
+    click.echo(f"Means over seeds, with 95% intervals. Wrote results.csv, summary.csv and plots to {out}")
+    if failed := [row["error"] for row in rows if row["error"]]:
+        raise ComputationError(
+            f"{len(failed)} of {len(rows)} points failed; results.csv has each cause, and running again retries them. "
+            f"The first: {failed[0]}"
+        )

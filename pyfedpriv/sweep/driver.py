@@ -1,0 +1,105 @@
+"""Planning a sweep, and running those of its points that are not finished."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..outputs import write_whole
+from ..plugins import describe
+from ..progress import Progress, silent
+from .executors import Executor
+from .grid import read_grid
+from .jobs import JOBS
+from .jobs.base import Plan, Reader
+from .store import Store
+from .worker import SHARED, Order, Outcome
+
+_TRIES = 2  # For work whose process died. Work that raised an error would only raise it again.
+
+
+@dataclass(frozen=True)
+class Point:
+    label: dict[str, Any]
+    plan: Plan
+    key: str
+    shared_key: str | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    job: str
+    points: list[Point]
+
+
+def plan_sweep(path: Path) -> Sweep:
+    """Check the whole file and read all its inputs."""
+    try:
+        grid, reader, points = read_grid(path), Reader(path.parent), []
+        if not isinstance(grid.job, str) or grid.job not in JOBS:
+            raise InputError(f"job must be one of {', '.join(JOBS)}, not {grid.job!r}.")
+        job = JOBS[grid.job]
+        grid.require_keys(job.defaults)
+        for label, values in grid.points():
+            # TOML has no null.
+            unset = {name: None for name, value in values.items() if value is False and job.defaults[name] is None}
+            plan = job.plan(values | unset, reader)
+            points.append(
+                Point(label, plan, plan.key(grid.job), plan.key(grid.job, plan.shared) if plan.shared else None)
+            )
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return Sweep(grid.job, points)
+
+
+def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progress: Progress = silent) -> dict[str, str]:
+    """Return the error of each point that failed, by its key. No worker starts if nothing is left to do."""
+    points = {point.key: point for point in sweep.points}
+    left = {key: point for key, point in points.items() if not store.finished(key)}
+    progress("Points", len(points) - len(left), len(points))
+    if not left:
+        return {}
+    errors: dict[str, str] = {}
+    tries: Counter[str] = Counter()
+    running: dict[Future[Outcome], str] = {}
+    release = version("pyfedpriv")
+
+    def next_work() -> tuple[str, Point] | None:
+        busy = set(running.values())
+        for point in left.values():
+            ready = point.shared_key is None or store.shared(point.shared_key).exists()
+            if (key := point.key if ready else point.shared_key) and key not in busy:
+                return key, point
+        return None
+
+    with closing(start()) as executor:
+        while left:
+            while executor.has_room() and (work := next_work()):
+                key, point = work
+                order = Order(sweep.job, point.plan.values, tuple(point.plan.inputs), key != point.key, release)
+                shared = store.shared(point.shared_key).read_bytes() if point.shared_key and key == point.key else None
+                running[executor.submit(order, shared, list(point.plan.inputs.values()))] = key
+                tries[key] += 1
+            for future in wait(running, timeout=10, return_when=FIRST_COMPLETED).done:
+                key, death = running.pop(future), future.exception()
+                if death and tries[key] < _TRIES:
+                    continue
+                outcome = Outcome({}, f"Its worker died ({describe(death)}).") if death else future.result()
+                if outcome.error is not None:
+                    errors |= {
+                        point.key: outcome.error for point in left.values() if key in (point.key, point.shared_key)
+                    }
+                    left = {key: point for key, point in left.items() if key not in errors}
+                elif key in left:
+                    store.add(key, outcome.files)
+                    del left[key]
+                else:
+                    write_whole(store.shared(key), outcome.files[SHARED])
+                    continue
+                progress("Points", len(points) - len(left), len(points))
+    return errors

@@ -1,0 +1,97 @@
+"""Reading a sweep file, and listing its points."""
+
+import difflib
+import itertools
+import math
+import tomllib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import limits
+from ..errors import InputError
+
+_TOP = ("job", "seeds", "settings", "grid", "cases")
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str], place: str) -> None:
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            advice = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(sorted(known))}."
+            raise InputError(f"there is no key {name!r} {place}. {advice}")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every case is crossed with every combination of the axes, and with every seed."""
+
+    job: str
+    seeds: list[int]
+    settings: dict[str, Any]
+    axes: dict[str, list[Any]]
+    cases: list[dict[str, Any]]
+
+    def require_keys(self, known: Collection[str]) -> None:
+        if any("seed" in table for table in (self.settings, self.axes, *self.cases)):
+            raise InputError("seed does not go in a table. List the seeds at the top of the file: seeds = [0, 1, 2].")
+        refuse_unknown(self.settings, known, "in [settings]")
+        refuse_unknown(self.axes, known, "in [grid]")
+        for case in self.cases:
+            refuse_unknown(case, [*known, "name"], "in [[cases]]")
+
+    def points(self) -> Iterable[tuple[dict[str, Any], dict[str, Any]]]:
+        """For each point: what sets it apart, apart from its seed, and all its values."""
+        for case, combination, seed in itertools.product(
+            self.cases, itertools.product(*self.axes.values()), self.seeds
+        ):
+            varied = dict(zip(self.axes, combination, strict=True))
+            own = {key: value for key, value in case.items() if key != "name"}
+            label = {"case": case["name"]} if "name" in case else own
+            yield label | varied, self.settings | own | varied | {"seed": seed}
+
+
+def _require_list(name: str, values: Any) -> None:
+    if not isinstance(values, list) or not values:
+        raise InputError(f"{name} must be a list with at least one value, as in {name} = [1, 2].")
+    seen = set()
+    for value in values:
+        if (key := repr(float(value) if type(value) is int and abs(value) < 2**53 else value)) in seen:
+            raise InputError(f"{name} lists {value!r} twice. Remove one.")
+        seen.add(key)
+
+
+def read_grid(path: Path) -> Grid:
+    try:
+        top = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"it cannot be read ({error.strerror}). Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError("it is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"it is not valid TOML: {error}. Write Windows paths in 'single quotes'.") from error
+    refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
+    grid = Grid(top.get("job", "attack"), top.get("seeds", [0]), top.get("settings", {}), top.get("grid", {}),
+                top.get("cases", [{}]))  # fmt: skip
+    for name, table in (("settings", grid.settings), ("grid", grid.axes)):
+        if not isinstance(table, dict):
+            raise InputError(f"{name} must be a table, opened by a line [{name}].")
+    if not isinstance(grid.cases, list) or not all(isinstance(case, dict) for case in grid.cases):
+        raise InputError("cases must be tables, each opened by a line [[cases]].")
+    lists = {"seeds": grid.seeds, "cases": grid.cases, **grid.axes}
+    for name, values in lists.items():
+        _require_list(name, values)
+    if any(type(seed) is not int or seed < 0 for seed in grid.seeds):
+        raise InputError("seeds must be whole numbers from 0.")
+    if names := [case["name"] for case in grid.cases if "name" in case]:
+        _require_list("name", names)
+    for name in grid.axes:
+        if name in grid.settings or any(name in case for case in grid.cases):
+            raise InputError(f"{name} is in [grid] and is also given a fixed value. Keep one of them.")
+    if (count := math.prod(map(len, lists.values()))) > limits.SWEEP_POINTS:
+        factors = " x ".join(f"{len(values)} {name}" for name, values in lists.items() if len(values) > 1)
+        raise InputError(
+            f"{factors} make {count:,} points, past the limit of {limits.SWEEP_POINTS:,}. Split the sweep."
+        )
+    return grid

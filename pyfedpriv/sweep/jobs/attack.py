@@ -1,0 +1,151 @@
+"""`job = "attack"`: the inversion, on a simulated federation or on a run folder."""
+
+import dataclasses
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from ...audit import attack
+from ...data.masks import Priors, read_priors
+from ...errors import InputError
+from ...experiment import as_noise, attack_client, check_client, train_clients
+from ...federated.runs import Run
+from ...federated.simulation import split_classes
+from ...models import build_segmenter, load_model
+from ...report.attack import attack_files
+from ...scoring.metrics import held_classes
+from ...scoring.result import Result
+from ...seeds import digest
+from ...settings import Experiment, Network, Simulation
+from ...task import Task, check_segmenter
+from ...update import Update
+from .base import Input, Job, Plan, Reader, resolved
+
+_BEFORE = "before"
+
+
+def _read_priors(folder: Path) -> Input:
+    priors = read_priors(folder)
+    return Input(priors, digest(*(digest(name, masks.names, masks.pixels) for name, masks in priors.items())))
+
+
+def _read_update(folder: Path, client: int, round: int | None, model: nn.Module | None) -> Input:
+    run = Run(folder)
+    update = run.update(run.task(model).model, client, round)
+    about = (run.network, run.image_shape, run.held(update.clients))
+    tensors = safetensors.torch.save(update.before), safetensors.torch.save(update.sent)
+    return Input((update, *about), digest(about, update.round, *tensors))
+
+
+def _check_model(network: Network, model: nn.Module | None, shape: tuple[int, ...]) -> None:
+    try:
+        with torch.device("cpu" if model is not None else "meta"):
+            check_segmenter(Task(build_segmenter(network) if model is None else model, (1, *shape)))
+    except InputError as error:
+        raise InputError(f"{'depth, size' if model is None else 'model'}: {error}") from error
+
+
+def _client(value: Any, classes: list[str]) -> int:
+    if value in classes:
+        return classes.index(value)
+    if type(value) is not int:
+        raise InputError(f"client must be a number{''.join(f' or {name!r}' for name in classes)}, not {value!r}.")
+    return value
+
+
+class AttackJob(Job):
+    defaults = (
+        Experiment().flat() | dict.fromkeys(["priors", "model", "preset", "run", "round", "control"]) | {"client": 0}
+    )
+    headlines = ("auc", "accuracy", "member_dice", "other_dice", "right", "wrong")
+
+    def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
+        settings, given, values = resolved(Experiment(), values), values, self.defaults | values
+        if values["control"] not in (None, "noise"):
+            raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
+        inputs = {"priors": reader.read("priors", values["priors"], _read_priors)}
+        inputs |= reader.code(values, "model", "term", "attack")
+        priors, model = inputs["priors"].content, None
+        if "model" in inputs:
+            if names := [name for name in Network().flat() if name in given]:
+                raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
+            model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
+        if values["run"] is not None:
+            return self._plan_on_run(values | settings.inversion.flat(), given, inputs, model, reader)
+        if values["round"] is not None:
+            raise InputError("round picks an update of a run. A simulation is attacked after its last: set rounds.")
+        values |= settings.flat() | {"client": _client(values["client"], list(priors))}
+        check_client(values["client"], len(priors))
+        reader.once(("split", inputs["priors"].digest), lambda: split_classes(priors, 0))
+        network, shape = settings.simulation.network, next(iter(priors.values()))[:1].resized(values["size"]).shape
+        reader.once((network, id(model), shape), lambda: _check_model(network, model, shape))
+        return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"])
+
+    def _plan_on_run(self, values: dict[str, Any], given: dict[str, Any], inputs: dict[str, Input],
+                     model: nn.Module | None, reader: Reader) -> Plan:  # fmt: skip
+        if names := [name for name in Simulation().flat() if name in given]:
+            raise InputError(f"{names[0]} describes a simulation, but run gives the update. Leave it out.")
+        folder, client, round = reader.path("run", values["run"]), _client(values["client"], []), values["round"]
+        if round is not None and type(round) is not int:
+            raise InputError(f"round must be a whole number, not {round!r}.")
+        observed = reader.once((folder, client, round, id(model)), lambda: _read_update(folder, client, round, model))
+        if next(iter(inputs["priors"].content.values())).shape != observed.content[2][1:]:
+            raise InputError("priors and run differ in image size. Draw the priors at the run's size.")
+        return Plan(values, inputs | {"run": observed})
+
+    def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
+        model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
+        settings = Simulation().updated(values)
+        _, updates = train_clients(inputs["priors"], settings, model=model, seed=values["seed"], device=device)
+        states = {_BEFORE: updates[0].before} | {str(update.clients[0]): update.sent for update in updates}
+        return safetensors.torch.save(
+            {
+                f"{who}/{name}": value.cpu().contiguous()
+                for who, state in states.items()
+                for name, value in state.items()
+            }
+        )
+
+    def run(self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None,
+            device: torch.device) -> dict[str, bytes]:  # fmt: skip
+        result = self._attack(values, inputs, shared, device)
+        named = {name: values[name] for name in ("priors", "model", "term", "attack", "preset", "run", "control")}
+        found = dataclasses.replace(result.reconstruction, engine=values["attack"] or result.reconstruction.engine)
+        return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))
+
+    def _attack(self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None,
+                device: torch.device) -> Result:  # fmt: skip
+        settings = Experiment().updated(values | {name: inputs.get(name) for name in ("term", "attack")})
+        priors: Priors = inputs["priors"]
+        seed, client = values["seed"], values["client"]
+        if shared is None:
+            update, network, shape, held = inputs["run"]
+        else:
+            tensors = safetensors.torch.load(shared)
+            before, sent = (
+                {name.removeprefix(who): value for name, value in sorted(tensors.items()) if name.startswith(who)}
+                for who in (f"{_BEFORE}/", f"{client}/")
+            )
+            update, network = Update(before, sent, values["rounds"], (client,)), settings.simulation.network
+            shape = (1, *next(iter(priors.values()))[:1].resized(values["size"]).shape)
+        task = Task(load_model(inputs["model"], seed) if "model" in inputs else build_segmenter(network), shape)
+        update = as_noise(update, seed) if values["control"] else update
+        if shared is not None:
+            return attack_client(task, update, priors, settings, seed=seed, device=device)
+        result = attack(task, update, priors, settings.inversion, seed=seed, device=device)
+        return dataclasses.replace(result, held=held_classes(held or [], priors) or None)
+
+    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+        figures = dict.fromkeys(["auc", "accuracy", "precision", "recall"]) | (result["metrics"] or {})
+        held, classes = result["held"], result["classes"]
+        for name, member in (("member_dice", True), ("other_dice", False)):
+            scores = [prior["score"] for prior in result["priors"] if held and (prior["class"] in held) == member]
+            figures[name] = fmean(scores) if scores else None
+        present = {name for name in classes if classes[name]["verdict"] == "present"}
+        figures["right"] = float(bool(present & set(held))) if held else None
+        figures["wrong"] = float(bool(present - set(held))) if held else None
+        return figures | {"iterations": result["iterations"]}
