@@ -11,13 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 2048  # Not yet tuned on a card: `benchmarks/kernels.py --tune` times the alternatives.
+BLOCK = 2048  # Not yet tuned on a card: `benchmarks/fused.py --tune` times the alternatives.
 PARTIALS = 256
 
 
 @triton.jit
-def _block_sums(gradients: tl.tensor, target: tl.tensor, blocks: tl.tensor, partials: tl.tensor, entries: tl.tensor,
-                priors: tl.tensor, block_count: tl.tensor, BLOCK: tl.constexpr) -> None:  # fmt: skip
+def _block_sums(
+    gradients: tl.tensor,
+    target: tl.tensor,
+    blocks: tl.tensor,
+    partials: tl.tensor,
+    entries: tl.tensor,
+    priors: tl.tensor,
+    block_count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """partials[p, b] = the sums of g g, g t and (g - t)^2 over block b"""
     program = tl.program_id(0).to(tl.int64)
     prior, block = program % priors, program // priors  # Neighbours share the target's block in the cache.
@@ -32,8 +40,14 @@ def _block_sums(gradients: tl.tensor, target: tl.tensor, blocks: tl.tensor, part
 
 
 @triton.jit
-def _layer_sums(partials: tl.tensor, first_blocks: tl.tensor, sums: tl.tensor, layers: tl.tensor,
-                block_count: tl.tensor, BLOCK: tl.constexpr) -> None:  # fmt: skip
+def _layer_sums(
+    partials: tl.tensor,
+    first_blocks: tl.tensor,
+    sums: tl.tensor,
+    layers: tl.tensor,
+    block_count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """sums[p, l, k] = the sum of partials[p, b, k] over the blocks b of layer l"""
     program = tl.program_id(0).to(tl.int64)
     prior, layer, k = program // 3 // layers, program // 3 % layers, program % 3
@@ -47,9 +61,18 @@ def _layer_sums(partials: tl.tensor, first_blocks: tl.tensor, sums: tl.tensor, l
 
 
 @triton.jit
-def _combine(gradients: tl.tensor, target: tl.tensor, origin: tl.tensor, blocks: tl.tensor, factors: tl.tensor,
-             entries: tl.tensor, priors: tl.tensor, layers: tl.tensor, SHIFT: tl.constexpr,
-             BLOCK: tl.constexpr) -> None:  # fmt: skip
+def _combine(
+    gradients: tl.tensor,
+    target: tl.tensor,
+    origin: tl.tensor,
+    blocks: tl.tensor,
+    factors: tl.tensor,
+    entries: tl.tensor,
+    priors: tl.tensor,
+    layers: tl.tensor,
+    SHIFT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """g = a g + b t, plus the origin if SHIFT, with (a, b) = factors[p, l]"""
     program = tl.program_id(0).to(tl.int64)
     prior, block = program % priors, program // priors
@@ -93,6 +116,14 @@ class LayerPasses:
         priors, entries = gradients.shape
         with torch.cuda.device_of(gradients):
             _combine[(priors * len(self._blocks),)](
-                gradients, self._target, self._target if origin is None else origin, self._blocks, factors, entries,
-                priors, self._layers, SHIFT=origin is not None, **self._shape,
-            )  # fmt: skip
+                gradients,
+                self._target,
+                self._target if origin is None else origin,
+                self._blocks,
+                factors,
+                entries,
+                priors,
+                self._layers,
+                SHIFT=origin is not None,
+                **self._shape,
+            )

@@ -14,8 +14,17 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _total_variation(images: tl.tensor, gradient: tl.tensor, partials: tl.tensor, pixels: tl.tensor, height: tl.tensor,
-                     width: tl.tensor, blocks: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr) -> None:  # fmt: skip
+def _total_variation(
+    images: tl.tensor,
+    gradient: tl.tensor,
+    partials: tl.tensor,
+    pixels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    scale: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """partials = scale * sum of |x - right| + |x - below|, and gradient += its derivative"""
     program = tl.program_id(0).to(tl.int64)
     index = program % blocks * BLOCK + tl.arange(0, BLOCK)

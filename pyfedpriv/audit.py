@@ -16,9 +16,17 @@ from .task import Task, check_segmenter
 from .update import Update
 
 
-def attack(task: Task, update: Update, priors: Priors, settings: Inversion | None = None, *, seed: int = 0,
-           device: str | torch.device = "auto", progress: Progress = silent) -> Result:  # fmt: skip
-    """Infer which class of priors the update was trained on. The model and torch's random state are left as they were."""
+def attack(
+    task: Task,
+    update: Update,
+    priors: Priors,
+    settings: Inversion | None = None,
+    *,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    progress: Progress = silent,
+) -> Result:
+    """Infer which class of priors the update was trained on. The model and random state are left as they were."""
     settings, device = settings or Inversion(), choose_device(device)
     if len(priors) < 2:
         raise InputError("The attack compares classes of priors. Give at least two.")

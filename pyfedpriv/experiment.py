@@ -22,18 +22,41 @@ def check_client(client: int, count: int) -> None:
         raise InputError(f"There is no client {client}: the {count} classes give clients 0 to {count - 1}.")
 
 
-def train_clients(priors: Priors, settings: Simulation, *, model: nn.Module | None = None, seed: int = 0,
-                  device: torch.device | str = "cpu", progress: Progress = silent) -> tuple[Task, list[Update]]:  # fmt: skip
+def train_clients(
+    priors: Priors,
+    settings: Simulation,
+    *,
+    model: nn.Module | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> tuple[Task, list[Update]]:
     """Each client's update of the last round."""
     updates: list[Update] = []
     holdings, _ = split_classes(priors, seed)
-    trained = simulate(holdings, settings, updates.append, rounds=[settings.training.rounds], model=model, seed=seed,
-                       device=device, progress=progress)  # fmt: skip
+    trained = simulate(
+        holdings,
+        settings,
+        updates.append,
+        rounds=[settings.training.rounds],
+        model=model,
+        seed=seed,
+        device=device,
+        progress=progress,
+    )
     return trained.task, updates
 
 
-def attack_client(task: Task, update: Update, priors: Priors, settings: Experiment, *, seed: int = 0,
-                  device: torch.device | str = "cpu", progress: Progress = silent) -> Result:  # fmt: skip
+def attack_client(
+    task: Task,
+    update: Update,
+    priors: Priors,
+    settings: Experiment,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> Result:
     """Attack an update that `train_clients` made from the same priors and seed."""
     _, kept = split_classes(priors, seed)
     kept = {name: masks.resized(settings.simulation.size) for name, masks in kept.items()}

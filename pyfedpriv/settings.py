@@ -10,8 +10,16 @@ from . import limits
 from .errors import InputError
 
 
-def setting(default: Any, text: str, *, low: float | None = None, high: float | None = None,
-            above: float | None = None, choices: tuple[str, ...] = (), metavar: str | None = None) -> Any:  # fmt: skip
+def setting(
+    default: Any,
+    text: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    choices: tuple[str, ...] = (),
+    metavar: str | None = None,
+) -> Any:
     rules = {"help": text, "low": low, "high": high, "above": above, "choices": choices, "metavar": metavar}
     return dataclasses.field(default=default, metadata=rules)
 
@@ -120,7 +128,7 @@ class Inversion(Settings):
     lambda_tv: float = setting(0.001, "Weight of total variation.", low=0)
     lambda_dummy: float = setting(0.0, "Weight of the subtracted forward loss.", low=0)
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
-    step_size: float = setting(0.02, "Adam's rate on the images.", above=0)
+    step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
     jitter: float = setting(0.06, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
     centre: bool = setting(True, "Match only what sets the update apart from the other classes' gradients.")

@@ -45,8 +45,14 @@ def listing(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def check_state(state: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str, *, partial: bool = False,
-                other: str = "the model") -> None:  # fmt: skip
+def check_state(
+    state: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    source: str,
+    *,
+    partial: bool = False,
+    other: str = "the model",
+) -> None:
     """Refuse tensors whose names or shapes are not those expected, or whose values are not finite."""
     shapes = [
         f"{name} is {tuple(value.shape)}, not {tuple(expected[name].shape)}"

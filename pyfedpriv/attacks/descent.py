@@ -21,8 +21,9 @@ def starting_images(masks: np.ndarray, shape: tuple[int, ...], start: str, seed:
     return torch.from_numpy(np.stack([stream(seed, "start", mask).random(shape, np.float32) for mask in masks]))
 
 
-def descend(engine: Callable[[Tensor, Tensor], Step], images: Tensor, masks: Tensor, settings: Inversion,
-            seed: int) -> Iterator[Tensor]:  # fmt: skip
+def descend(
+    engine: Callable[[Tensor, Tensor], Step], images: Tensor, masks: Tensor, settings: Inversion, seed: int
+) -> Iterator[Tensor]:
     """Change the images in place by Adam, and yield each iteration's losses, without end."""
     optimiser = torch.optim.Adam([images], settings.step_size, fused=True, capturable=images.is_cuda)
     generator = torch.Generator(images.device).manual_seed(int(stream(seed, "jitter").integers(2**63)))

@@ -55,8 +55,9 @@ def _checked_term(reference: str) -> Term:
     return term
 
 
-def prepare(task: Task, update: Update, priors: Priors, settings: Inversion, seed: int,
-            device: torch.device) -> tuple[Objective, dict[str, float]]:  # fmt: skip
+def prepare(
+    task: Task, update: Update, priors: Priors, settings: Inversion, seed: int, device: torch.device
+) -> tuple[Objective, dict[str, float]]:
     """What to minimise, and how much the update resembles each class's own gradient."""
     mask = next(iter(priors.values())).pixels[:1]
     image = starting_images(mask, task.image_shape, "random", seed).to(device)
@@ -80,8 +81,16 @@ def _users_attack(reference: str, task: Task, update: Update, masks: Tensor) -> 
     return images.detach().float().clamp(0, 1)
 
 
-def invert(task: Task, update: Update, priors: Priors, settings: Inversion, *, seed: int, device: torch.device,
-           progress: Progress = silent) -> Reconstruction:  # fmt: skip
+def invert(
+    task: Task,
+    update: Update,
+    priors: Priors,
+    settings: Inversion,
+    *,
+    seed: int,
+    device: torch.device,
+    progress: Progress = silent,
+) -> Reconstruction:
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
     chosen = {name: masks[: settings.per_class] for name, masks in priors.items()}
     pixels = np.concatenate([masks.pixels for masks in chosen.values()])

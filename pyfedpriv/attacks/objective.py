@@ -93,8 +93,9 @@ def observed_task(task: Task, update: Update, device: torch.device) -> Task:
     return dataclasses.replace(task, model=model)
 
 
-def build_objective(task: Task, update: Update, settings: Inversion, image: Tensor, mask: Tensor,
-                    term: Term | None = None) -> Objective:  # fmt: skip
+def build_objective(
+    task: Task, update: Update, settings: Inversion, image: Tensor, mask: Tensor, term: Term | None = None
+) -> Objective:
     """`image` and `mask` are one prior's, on the device to use. They show which layers get a gradient at all."""
     changes = update.difference(task.model)
     task = observed_task(task, update, image.device)

@@ -4,9 +4,9 @@ import numpy as np
 
 EVERY = 5
 MOST_ITERATIONS = 300
-_SETTLED = 0.02
+_SETTLED = 0.03
 
 
 def settled(history: list[np.ndarray]) -> bool:
-    """Whether the last two checks each moved the priors' Dice scores by little, on average."""
-    return len(history) >= 3 and bool(np.abs(np.diff(history[-3:], axis=0)).mean(1).max() < _SETTLED)
+    """Whether the priors' Dice scores have moved little, on average, since the last check."""
+    return len(history) >= 2 and bool(np.abs(history[-1] - history[-2]).mean() < _SETTLED)

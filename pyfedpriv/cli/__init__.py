@@ -33,8 +33,11 @@ class _Commands(click.Group):
             raise click.ClickException(f"{describe(error)}. PYFEDPRIV_TRACEBACK=1 shows where.") from error
 
 
-@click.group(cls=_Commands, commands=[demo, cells, simulate, attack, sweep],
-             context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})  # fmt: skip
+@click.group(
+    cls=_Commands,
+    commands=[demo, cells, simulate, attack, sweep],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 @click.version_option(package_name="pyfedpriv")
 def main() -> None:
     """What a federated model update gives away, and what stops it. Start with `pyfedpriv demo`."""

@@ -30,8 +30,13 @@ if TYPE_CHECKING:
 @options.model
 @click.option("--before", type=options.PATH, metavar="FILE", help="The weights that the client started from.")
 @click.option("--after", type=options.PATH, metavar="FILE", help="The weights that it sent back.")
-@click.option("--method", type=click.Choice(["auto", "inversion"]), default="auto", expose_value=False,
-              help="auto is the inversion.")  # fmt: skip
+@click.option(
+    "--method",
+    type=click.Choice(["auto", "inversion"]),
+    default="auto",
+    expose_value=False,
+    help="auto is the inversion.",
+)
 @options.preset
 @options.out("audit")
 @options.seed
@@ -39,9 +44,21 @@ if TYPE_CHECKING:
 @options.force
 @options.settings(Experiment().inversion)
 @options.settings(Simulation())
-def attack(folder: Path, run: Path | None, client: int | None, round: int | None, model: str | None,
-           before: Path | None, after: Path | None, preset: str | None, out: Path, seed: int, device: str, force: bool,
-           **values: Any) -> None:  # fmt: skip
+def attack(
+    folder: Path,
+    run: Path | None,
+    client: int | None,
+    round: int | None,
+    model: str | None,
+    before: Path | None,
+    after: Path | None,
+    preset: str | None,
+    out: Path,
+    seed: int,
+    device: str,
+    force: bool,
+    **values: Any,
+) -> None:
     """Infer which class of priors one update was trained on.
 
     The update comes from --run, or from --model with --before and --after. With neither, the paper's experiment is
@@ -94,8 +111,15 @@ def demo(out: Path, seed: int, device: str, force: bool) -> None:
     _publish(job, out, force, {})
 
 
-def _attack_run(folder: Path, client: int, round: int | None, model: "nn.Module | None", priors: "Priors",
-                settings: Experiment, **common: Any) -> "Result":  # fmt: skip
+def _attack_run(
+    folder: Path,
+    client: int,
+    round: int | None,
+    model: "nn.Module | None",
+    priors: "Priors",
+    settings: Experiment,
+    **common: Any,
+) -> "Result":
     from .. import audit
     from ..federated.runs import Run
     from ..scoring.metrics import held_classes
@@ -108,8 +132,9 @@ def _attack_run(folder: Path, client: int, round: int | None, model: "nn.Module 
     return dataclasses.replace(result, held=held_classes(held, priors) or None) if held else result
 
 
-def _attack_checkpoints(before: Path, after: Path, model: "nn.Module", priors: "Priors", settings: Experiment,
-                        **common: Any) -> "Result":  # fmt: skip
+def _attack_checkpoints(
+    before: Path, after: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
+) -> "Result":
     from .. import audit
     from ..task import Task
     from ..update import Update, read_checkpoint
@@ -120,8 +145,9 @@ def _attack_checkpoints(before: Path, after: Path, model: "nn.Module", priors: "
     return audit.attack(task, update, priors, settings.inversion, **common)
 
 
-def _simulate_and_attack(client: int, model: "nn.Module | None", priors: "Priors", settings: Experiment,
-                         **common: Any) -> "Result":  # fmt: skip
+def _simulate_and_attack(
+    client: int, model: "nn.Module | None", priors: "Priors", settings: Experiment, **common: Any
+) -> "Result":
     from ..experiment import attack_client, check_client, train_clients
     from ..plugins import load_function
 

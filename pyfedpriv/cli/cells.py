@@ -11,17 +11,35 @@ from . import display, options
 
 @click.command()
 @click.argument("library", type=options.PATH)
-@click.option("--layer", "layers", multiple=True, metavar="CLASS=LAYER/DATATYPE",
-              help="A class to draw; repeat it for more. Without it, list the file's layers.")  # fmt: skip
+@click.option(
+    "--layer",
+    "layers",
+    multiple=True,
+    metavar="CLASS=LAYER/DATATYPE",
+    help="A class to draw; repeat it for more. Without it, list the file's layers.",
+)
 @click.option("--boundary", metavar="LAYER/DATATYPE", help="Crop each cell to this layer, not to all its shapes.")
 @click.option("--size", type=click.IntRange(8, limits.MASK_SIDE), default=64, show_default=True, help="Pixels a side.")
-@click.option("--select", type=click.Choice(["paper", "all"]), default="paper", show_default=True,
-              help="paper: the basic gates, and cells no larger than the median.")  # fmt: skip
+@click.option(
+    "--select",
+    type=click.Choice(["paper", "all"]),
+    default="paper",
+    show_default=True,
+    help="paper: the basic gates, and cells no larger than the median.",
+)
 @click.option("--limit", type=click.IntRange(min=1), help="Most masks for each class.")
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder of priors to make or add to.")
 @options.force
-def cells(library: Path, layers: tuple[str, ...], boundary: str | None, size: int, select: str, limit: int | None,
-          out: Path | None, force: bool) -> None:  # fmt: skip
+def cells(
+    library: Path,
+    layers: tuple[str, ...],
+    boundary: str | None,
+    size: int,
+    select: str,
+    limit: int | None,
+    out: Path | None,
+    force: bool,
+) -> None:
     """Draw a GDS or OASIS cell library as a folder of masks for each class."""
     from ..data.layouts import Layer, Library, paper_selection, parse_layer
     from ..data.priors import add_priors, check_class_name

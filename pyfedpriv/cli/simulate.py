@@ -18,8 +18,15 @@ def refuse_network_flags(values: dict[str, Any]) -> None:
 
 
 @click.command()
-@click.option("--client", "clients", type=options.PATH, metavar="DIR", multiple=True, required=True,
-              help="A folder of masks, or one with images/ and masks/. Repeat it for each client.")  # fmt: skip
+@click.option(
+    "--client",
+    "clients",
+    type=options.PATH,
+    metavar="DIR",
+    multiple=True,
+    required=True,
+    help="A folder of masks, or one with images/ and masks/. Repeat it for each client.",
+)
 @options.out()
 @click.option("--keep", type=click.IntRange(min=1), default=1, show_default=True, help="Keep this many last rounds.")
 @options.model
@@ -28,8 +35,17 @@ def refuse_network_flags(values: dict[str, Any]) -> None:
 @options.device
 @options.force
 @options.settings(Simulation())
-def simulate(clients: tuple[Path, ...], out: Path, keep: int, model: str | None, preset: str | None, seed: int,
-             device: str, force: bool, **values: Any) -> None:  # fmt: skip
+def simulate(
+    clients: tuple[Path, ...],
+    out: Path,
+    keep: int,
+    model: str | None,
+    preset: str | None,
+    seed: int,
+    device: str,
+    force: bool,
+    **values: Any,
+) -> None:
     """Train a federation to segment SEM images, and save what an observer sees."""
     values = options.given(values)
     settings = Simulation().updated(PRESETS.get(preset or "", {}) | values)
@@ -45,8 +61,16 @@ def simulate(clients: tuple[Path, ...], out: Path, keep: int, model: str | None,
     module, chosen = load_model(model, seed) if model else None, choose_device(device)
     with staged(out, marker=runs.MANIFEST, force=force) as stage, display.showing_progress() as progress:
         writer = runs.RunWriter(stage)
-        simulated = simulation.simulate(holdings, settings, writer.add, rounds=range(last - keep + 1, last + 1),
-                                        model=module, seed=seed, device=chosen, progress=progress)  # fmt: skip
+        simulated = simulation.simulate(
+            holdings,
+            settings,
+            writer.add,
+            rounds=range(last - keep + 1, last + 1),
+            model=module,
+            seed=seed,
+            device=chosen,
+            progress=progress,
+        )
         writer.finish(simulated, None if model else settings.network)
     rows = [(index, held.source, len(held.cells)) for index, held in enumerate(simulated.truth.clients)]
     display.table(["client", "folder", "images"], rows)

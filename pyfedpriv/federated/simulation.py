@@ -82,9 +82,17 @@ class Simulated:
     truth: Truth
 
 
-def simulate(holdings: Sequence[Holding], settings: Simulation, observe: Callable[[Update], None], *,
-             rounds: Collection[int], model: nn.Module | None = None, seed: int = 0,
-             device: torch.device | str = "cpu", progress: Progress = silent) -> Simulated:  # fmt: skip
+def simulate(
+    holdings: Sequence[Holding],
+    settings: Simulation,
+    observe: Callable[[Update], None],
+    *,
+    rounds: Collection[int],
+    model: nn.Module | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> Simulated:
     """Train a federation, handing `observe` every client's update of the given rounds."""
     holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
     require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})

@@ -24,7 +24,7 @@ def _reconstructions(result: Result) -> Figure:
     names = sorted(scores, key=lambda name: -scores[name].mean())[:_CLASSES]
     figure = Figure((1.15 * _COLUMNS + 0.4, 3.8 * len(names) + 0.3), layout="constrained")
     figure.suptitle("Each reconstruction is guided by its prior. None of them is one of the client's images.")
-    for name, part in zip(names, figure.subfigures(len(names), 1), strict=True):
+    for name, part in zip(names, figure.subfigures(len(names), 1, squeeze=False).flat, strict=True):
         part.suptitle(f"{name}: mean Dice {scores[name].mean():.3f}, {result.verdicts[name]}", weight="bold")
         own, masks, axes = found.classes == name, found.priors[name], part.subplots(3, _COLUMNS)
         rows = {"prior": masks.pixels, "reconstruction": found.images[own].mean(1), "binarised": found.binarised[own]}

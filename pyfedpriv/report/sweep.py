@@ -39,8 +39,14 @@ def _lines(groups: list[Group], name: str) -> Figure | None:
     for caption, line in lines.items():
         line.sort(key=lambda group: group.label[axis])
         means = [group.means[name] for group in line]
-        plot.errorbar([group.label[axis] for group in line], [mean.value for mean in means],
-                      [mean.margin or 0 for mean in means], marker="o", capsize=3, label=caption)  # fmt: skip
+        plot.errorbar(
+            [group.label[axis] for group in line],
+            [mean.value for mean in means],
+            [mean.margin or 0 for mean in means],
+            marker="o",
+            capsize=3,
+            label=caption,
+        )
     values = [group.label[axis] for group in groups]
     plot.set(xlabel=axis, ylabel=f"{name}, with 95% interval")
     plot.set_xscale("log" if 0 < 20 * min(values) <= max(values) else "linear")
@@ -53,8 +59,9 @@ def _rows(groups: list[Group], name: str) -> Figure:
     shown = groups[:_MOST_ROWS]
     figure = Figure((8, 1 + 0.25 * len(shown)), layout="constrained")
     plot, means = figure.subplots(), [group.means[name] for group in shown]
-    plot.errorbar([mean.value for mean in means], range(len(shown)), xerr=[mean.margin or 0 for mean in means],
-                  fmt="o", capsize=3)  # fmt: skip
+    plot.errorbar(
+        [mean.value for mean in means], range(len(shown)), xerr=[mean.margin or 0 for mean in means], fmt="o", capsize=3
+    )
     plot.set_yticks(range(len(shown)), [_caption(group.label) for group in shown])
     plot.invert_yaxis()
     plot.set_xlabel(f"{name}, with 95% interval" + (f" (first {_MOST_ROWS} rows)" if groups[_MOST_ROWS:] else ""))

@@ -72,14 +72,19 @@ def read_grid(path: Path) -> Grid:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"it is not valid TOML: {error}. Write Windows paths in 'single quotes'.") from error
     refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
-    grid = Grid(top.get("job", "attack"), top.get("seeds", [0]), top.get("settings", {}), top.get("grid", {}),
-                top.get("cases", [{}]))  # fmt: skip
+    grid = Grid(
+        top.get("job", "attack"),
+        top.get("seeds", [0]),
+        top.get("settings", {}),
+        top.get("grid", {}),
+        top.get("cases", [{}]),
+    )
     for name, table in (("settings", grid.settings), ("grid", grid.axes)):
         if not isinstance(table, dict):
             raise InputError(f"{name} must be a table, opened by a line [{name}].")
     if not isinstance(grid.cases, list) or not all(isinstance(case, dict) for case in grid.cases):
         raise InputError("cases must be tables, each opened by a line [[cases]].")
-    lists = {"seeds": grid.seeds, "cases": grid.cases, **grid.axes}
+    lists: dict[str, list[Any]] = {"seeds": grid.seeds, "cases": grid.cases, **grid.axes}
     for name, values in lists.items():
         _require_list(name, values)
     if any(type(seed) is not int or seed < 0 for seed in grid.seeds):

@@ -85,8 +85,16 @@ def _move(image: int, packed: int, planes: np.ndarray, pack: bool, bias: int) ->
 
 
 @serial
-def _multiply(target: int, to: np.ndarray, source: int, weights: int, row_stride: int, taps: np.ndarray,
-              phases: np.ndarray, band: int) -> None:  # fmt: skip
+def _multiply(
+    target: int,
+    to: np.ndarray,
+    source: int,
+    weights: int,
+    row_stride: int,
+    taps: np.ndarray,
+    phases: np.ndarray,
+    band: int,
+) -> None:
     """target[channel, phase, n] = sum over the phase's taps (w, s) of weights[channel, w] * source[s + n]"""
     channels, plane, margin = to[0], to[8], to[9]
     for phase in range(len(phases)):
@@ -106,9 +114,23 @@ def _multiply(target: int, to: np.ndarray, source: int, weights: int, row_stride
 
 
 @parallel
-def _correlate(priors: int, workers: int, scratch: int, target: int, to: np.ndarray, source: int, of: np.ndarray,
-               weights: int, weight_stride: int, bias: int, bias_stride: int, row_stride: int, taps: np.ndarray,
-               phases: np.ndarray, band: int) -> None:  # fmt: skip
+def _correlate(
+    priors: int,
+    workers: int,
+    scratch: int,
+    target: int,
+    to: np.ndarray,
+    source: int,
+    of: np.ndarray,
+    weights: int,
+    weight_stride: int,
+    bias: int,
+    bias_stride: int,
+    row_stride: int,
+    taps: np.ndarray,
+    phases: np.ndarray,
+    band: int,
+) -> None:
     source_size, target_size = of[0] * of[3] * of[4] * of[8], to[0] * to[3] * to[4] * to[8]
     for worker in prange(workers):
         packed = scratch + np.int64(worker) * (source_size + target_size) * FLOAT
@@ -143,8 +165,17 @@ def _dot(target: int, coarse: int, planes: np.ndarray, fine: int, taps: np.ndarr
 
 
 @parallel
-def _weight_gradient(priors: int, workers: int, scratch: int, target: int, fine: int, of: np.ndarray, coarse: int,
-                     to: np.ndarray, taps: np.ndarray) -> None:  # fmt: skip
+def _weight_gradient(
+    priors: int,
+    workers: int,
+    scratch: int,
+    target: int,
+    fine: int,
+    of: np.ndarray,
+    coarse: int,
+    to: np.ndarray,
+    taps: np.ndarray,
+) -> None:
     fine_size, coarse_size = of[0] * of[3] * of[4] * of[8], to[0] * to[8]
     for worker in prange(workers):
         packed_fine = scratch + np.int64(worker) * (fine_size + coarse_size + SPAN) * FLOAT
@@ -164,8 +195,9 @@ def _rows(tensor: Tensor) -> Tensor:
 class Convolution:
     """The three products of one geometry. Weights are (priors, coarse channels, fine channels, height, width)."""
 
-    def __init__(self, fine: tuple[int, ...], coarse: tuple[int, ...], kernel: Pair, stride: Pair, padding: Pair,
-                 dilation: Pair) -> None:  # fmt: skip
+    def __init__(
+        self, fine: tuple[int, ...], coarse: tuple[int, ...], kernel: Pair, stride: Pair, padding: Pair, dilation: Pair
+    ) -> None:
         (shift_y, phase_y), (shift_x, phase_x) = (
             np.divmod(np.arange(k) * d, s) for k, d, s in zip(kernel, dilation, stride, strict=True)
         )
@@ -209,21 +241,47 @@ class Convolution:
         priors, workers = len(fine), min(len(fine), torch.get_num_threads())
         result = fine.new_empty((priors, self._coarse.channels, self._fine.channels, *self._kernel))
         scratch = fine.new_empty((workers, self._fine.size + self._coarse.size + SPAN))
-        _weight_gradient(priors, workers, scratch.data_ptr(), result.data_ptr(), fine.data_ptr(),
-                         self._layouts[self._fine], coarse.data_ptr(), self._layouts[self._coarse],
-                         self._down[1])  # fmt: skip
+        _weight_gradient(
+            priors,
+            workers,
+            scratch.data_ptr(),
+            result.data_ptr(),
+            fine.data_ptr(),
+            self._layouts[self._fine],
+            coarse.data_ptr(),
+            self._layouts[self._coarse],
+            self._down[1],
+        )
         return result
 
-    def _product(self, source: Tensor, of: _Planes, to: _Planes, weights: Tensor, bias: Tensor | None,
-                 plan: tuple[int, np.ndarray, np.ndarray]) -> Tensor:  # fmt: skip
+    def _product(
+        self,
+        source: Tensor,
+        of: _Planes,
+        to: _Planes,
+        weights: Tensor,
+        bias: Tensor | None,
+        plan: tuple[int, np.ndarray, np.ndarray],
+    ) -> Tensor:
         source, weights, bias = source.contiguous(), _rows(weights), None if bias is None else _rows(bias)
         priors, workers = len(source), min(len(source), torch.get_num_threads())
         result = source.new_empty((priors, to.channels, to.height, to.width))
         scratch = source.new_empty((workers, of.size + to.size))
         band = max(2, _BAND_FLOATS // (of.size // of.plane * SPAN)) * SPAN
-        _correlate(priors, workers, scratch.data_ptr(), result.data_ptr(), self._layouts[to], source.data_ptr(),
-                   self._layouts[of], weights.data_ptr(), weights.stride(0),
-                   *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))), *plan, band)  # fmt: skip
+        _correlate(
+            priors,
+            workers,
+            scratch.data_ptr(),
+            result.data_ptr(),
+            self._layouts[to],
+            source.data_ptr(),
+            self._layouts[of],
+            weights.data_ptr(),
+            weights.stride(0),
+            *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))),
+            *plan,
+            band,
+        )
         return result
 
 

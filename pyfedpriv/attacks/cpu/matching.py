@@ -43,8 +43,9 @@ def _combine_layer(g: np.ndarray, t: np.ndarray, origin: np.ndarray, a: float, b
 
 
 @parallel
-def _combine(gradients: np.ndarray, target: np.ndarray, edges: np.ndarray, factors: np.ndarray,
-             origin: np.ndarray) -> None:  # fmt: skip
+def _combine(
+    gradients: np.ndarray, target: np.ndarray, edges: np.ndarray, factors: np.ndarray, origin: np.ndarray
+) -> None:
     for p in prange(len(gradients)):
         for layer in range(len(edges) - 1):
             a, b = factors[p, layer, 0], factors[p, layer, 1]

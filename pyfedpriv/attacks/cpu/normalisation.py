@@ -22,8 +22,8 @@ def _moments(first: np.ndarray, x: np.ndarray, centre: float) -> tuple[float, fl
         for i in range(len(a)):
             s += a[i]
             t += a[i] * (b[i] - centre)
-        plain += s
-        weighted += t
+        plain += float(s)
+        weighted += float(t)
     return plain, weighted
 
 
@@ -34,7 +34,7 @@ def _variance(x: np.ndarray, mean: float) -> float:
         block, s = x[start : start + _BLOCK], np.float32(0)
         for i in range(len(block)):
             s += (block[i] - mean) * (block[i] - mean)
-        total += s
+        total += float(s)
     return total / len(x)
 
 
@@ -45,8 +45,9 @@ def _affine(out: np.ndarray, x: np.ndarray, mean: float, scale: float, shift: fl
 
 
 @parallel
-def _forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray,
-             statistics: np.ndarray) -> None:  # fmt: skip
+def _forward(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray, statistics: np.ndarray
+) -> None:
     """x and out are (priors * groups, channels of a group, pixels)."""
     for group in prange(len(x)):
         values = x[group].reshape(-1)
@@ -64,8 +65,15 @@ def _blend(out: np.ndarray, g: np.ndarray, x: np.ndarray, mean: float, a: float,
 
 
 @parallel
-def _backward(g: np.ndarray, x: np.ndarray, weight: np.ndarray, statistics: np.ndarray, to_x: np.ndarray,
-              to_weight: np.ndarray, to_bias: np.ndarray) -> None:  # fmt: skip
+def _backward(
+    g: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    statistics: np.ndarray,
+    to_x: np.ndarray,
+    to_weight: np.ndarray,
+    to_bias: np.ndarray,
+) -> None:
     count = x.shape[1] * x.shape[2]
     for group in prange(len(x)):
         mean, inverse = statistics[group, 0], statistics[group, 1]
@@ -97,6 +105,12 @@ class GroupNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x,), shape = ctx.saved_tensors, ctx.shape
         to_x, to_affine = torch.empty_like(x), x.new_empty((2, *x.shape[:2]))
-        _backward(gradient.contiguous().numpy().reshape(shape), x.numpy().reshape(shape), ctx.weight, ctx.statistics,
-                  to_x.numpy().reshape(shape), *to_affine.numpy().reshape(2, *shape[:2]))  # fmt: skip
+        _backward(
+            gradient.contiguous().numpy().reshape(shape),
+            x.numpy().reshape(shape),
+            ctx.weight,
+            ctx.statistics,
+            to_x.numpy().reshape(shape),
+            *to_affine.numpy().reshape(2, *shape[:2]),
+        )
         return to_x, to_affine[0], to_affine[1], None, None

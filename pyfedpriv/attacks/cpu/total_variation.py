@@ -7,8 +7,9 @@ from .simd import serial
 
 
 @serial
-def _add_differences(first: np.ndarray, second: np.ndarray, to_first: np.ndarray, to_second: np.ndarray,
-                     scale: float) -> float:  # fmt: skip
+def _add_differences(
+    first: np.ndarray, second: np.ndarray, to_first: np.ndarray, to_second: np.ndarray, scale: float
+) -> float:
     total = np.float32(0)
     for i in range(len(second)):
         total += abs(first[i] - second[i])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from ..cpu.convolution import Convolution, Pair, convolution
 from .base import tensor_float
@@ -12,8 +13,16 @@ from .base import tensor_float
 class GroupedConvolution:
     """`cpu.convolution.Convolution` in torch's operations. Each prior becomes a group, unless all share weights."""
 
-    def __init__(self, fine: tuple[int, ...], coarse: tuple[int, ...], kernel: Pair, stride: Pair, padding: Pair,
-                 dilation: Pair, groups: int) -> None:  # fmt: skip
+    def __init__(
+        self,
+        fine: tuple[int, ...],
+        coarse: tuple[int, ...],
+        kernel: Pair,
+        stride: Pair,
+        padding: Pair,
+        dilation: Pair,
+        groups: int,
+    ) -> None:
         self._weight_shape = (coarse[0], fine[0] // groups, *kernel)
         self._geometry, self._groups = (stride, padding, dilation), groups
         self._left_over = [
@@ -29,8 +38,15 @@ class GroupedConvolution:
 
     def _product(self, x: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool, extra: list[int]) -> Tensor:
         apart = 1 if weights.stride(0) == 0 else len(x)
-        result = torch.convolution(x.reshape(len(x) // apart, -1, *x.shape[2:]), weights[:apart].flatten(0, 1), None,
-                                   *self._geometry, transposed, extra, self._groups * apart)  # fmt: skip
+        result = torch.convolution(
+            x.reshape(len(x) // apart, -1, *x.shape[2:]),
+            weights[:apart].flatten(0, 1),
+            None,
+            *self._geometry,
+            transposed,
+            extra,
+            self._groups * apart,
+        )
         # Not a view, which a model could not change in place.
         result = torch.ops.aten._unsafe_view(result.contiguous(), (len(x), -1, *result.shape[2:]))
         return result if bias is None else result.add_(bias[:, :, None, None])
@@ -38,16 +54,26 @@ class GroupedConvolution:
     def weight_gradient(self, fine: Tensor, coarse: Tensor) -> Tensor:
         priors, shape = len(fine), self._weight_shape
         with tensor_float(True):  # The only product that stays out of the finite difference.
-            result = torch.nn.grad.conv2d_weight(fine.flatten(0, 1)[None], (priors * shape[0], *shape[1:]),
-                                                 coarse.flatten(0, 1)[None], *self._geometry,
-                                                 self._groups * priors)  # fmt: skip
+            result = conv2d_weight(
+                fine.flatten(0, 1)[None],
+                (priors * shape[0], *shape[1:]),
+                coarse.flatten(0, 1)[None],
+                *self._geometry,
+                self._groups * priors,
+            )
         return result.reshape(priors, *shape)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, bias: Tensor | None, plan: Convolution | GroupedConvolution,
-                transposed: bool) -> Tensor:  # fmt: skip
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        plan: Convolution | GroupedConvolution,
+        transposed: bool,
+    ) -> Tensor:
         ctx.plan, ctx.transposed = plan, transposed
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weights)
         return (plan.up if transposed else plan.down)(x, weights, bias)
@@ -71,8 +97,16 @@ def _pair(value: Any) -> Pair:
     return values[0], values[-1]
 
 
-def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int,
-             output_padding: Any = None) -> Tensor:  # fmt: skip
+def convolve(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    output_padding: Any = None,
+) -> Tensor:
     """`conv2d`, or with an output padding `conv_transpose2d`, for weights and bias with a leading axis of priors."""
     kernel, stride, dilation = _pair(weights.shape[3:]), _pair(stride), _pair(dilation)
     reach = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]

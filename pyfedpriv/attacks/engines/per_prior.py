@@ -56,13 +56,29 @@ class PerPrior(TorchFunctionMode):
         x = x if weight is None else x * self._own(weight).reshape(shape)
         return x if bias is None else x + self._own(bias).reshape(shape)
 
-    def conv2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0,
-               dilation: Any = 1, groups: int = 1) -> Tensor:  # fmt: skip
+    def conv2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
         return convolve(input, self._own(weight), self._optional(bias), stride, padding, dilation, groups)
 
-    def conv_transpose2d(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1,
-                         padding: Any = 0, output_padding: Any = 0, groups: int = 1,
-                         dilation: Any = 1) -> Tensor:  # fmt: skip
+    def conv_transpose2d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Tensor:
         weights, biases = self._own(weight), self._optional(bias)
         return convolve(input, weights, biases, stride, padding, dilation, groups, output_padding)
 
@@ -70,8 +86,14 @@ class PerPrior(TorchFunctionMode):
         output = input.reshape(self._priors, -1, input.shape[-1]) @ self._own(weight).mT
         return self._affine(output, None, bias, (self._priors, 1, -1)).reshape(*input.shape[:-1], -1)
 
-    def group_norm(self, input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None,
-                   eps: float = 1e-5) -> Tensor:  # fmt: skip
+    def group_norm(
+        self,
+        input: Tensor,
+        num_groups: int,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
         if input.is_cpu:
             scale = input.new_ones(input.shape[:2]) if weight is None else self._own(weight)
             shift = input.new_zeros(input.shape[:2]) if bias is None else self._own(bias)
@@ -79,18 +101,32 @@ class PerPrior(TorchFunctionMode):
         shape = (*input.shape[:2], *[1] * (input.ndim - 2))
         return self._affine(functional.group_norm(input, num_groups, eps=eps), weight, bias, shape)
 
-    def batch_norm(self, input: Tensor, running_mean: Any = None, running_var: Any = None, weight: Tensor | None = None,
-                   bias: Tensor | None = None, training: bool = False, momentum: float = 0.1,
-                   eps: float = 1e-5) -> Tensor:  # fmt: skip
+    def batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Any = None,
+        running_var: Any = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
         if not training:
             raise UnsupportedError("a normalisation uses stored statistics")
         return self.group_norm(input, input.shape[1], weight, bias, eps)
 
     def instance_norm(self, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any) -> Tensor:
-        return self.batch_norm(input, *args, **kwargs, training=use_input_stats)
+        return self.batch_norm(input, *args, **kwargs | {"training": use_input_stats})
 
-    def layer_norm(self, input: Tensor, normalized_shape: list[int], weight: Tensor | None = None,
-                   bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:  # fmt: skip
+    def layer_norm(
+        self,
+        input: Tensor,
+        normalized_shape: list[int],
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> Tensor:
         shape = (self._priors, *[1] * (input.ndim - 1 - len(normalized_shape)), *normalized_shape)
         return self._affine(functional.layer_norm(input, normalized_shape, eps=eps), weight, bias, shape)
 

@@ -38,7 +38,7 @@ def _candidates(objective: Objective, cuda: bool) -> list[Callable[[], Engine]]:
     five_pass: list[Callable[[], Engine]] = [partial(FivePass, objective, step) for step in (STEP, STEP / 8)]
     if cuda:
         five_pass.insert(0, lambda: Graphed(FivePass(objective)))
-    vmapped = [partial(Vmapped, objective)]
+    vmapped: list[Callable[[], Engine]] = [partial(Vmapped, objective)]
     return {"auto": five_pass + vmapped, "five-pass": five_pass, "vmap": vmapped, "reference": []}[
         objective.settings.engine
     ]

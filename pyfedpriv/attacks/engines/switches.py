@@ -63,8 +63,16 @@ class Switches:
         output = torch.where(self._choice(lambda: input < max_val), output, max_val)
         return input.copy_(output) if inplace else output
 
-    def max_pool2d(self, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
-                   ceil_mode: bool = False, return_indices: bool = False) -> Any:  # fmt: skip
+    def max_pool2d(
+        self,
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Any:
         def maxima() -> Tensor:
             geometry = (kernel_size, stride or kernel_size, padding, dilation)
             halving = all(given in (n, (n, n)) for given, n in zip(geometry, (2, 2, 0, 1), strict=True))

@@ -85,8 +85,14 @@ class AttackJob(Job):
         reader.once((network, id(model), shape), lambda: _check_model(network, model, shape))
         return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"])
 
-    def _plan_on_run(self, values: dict[str, Any], given: dict[str, Any], inputs: dict[str, Input],
-                     model: nn.Module | None, reader: Reader) -> Plan:  # fmt: skip
+    def _plan_on_run(
+        self,
+        values: dict[str, Any],
+        given: dict[str, Any],
+        inputs: dict[str, Input],
+        model: nn.Module | None,
+        reader: Reader,
+    ) -> Plan:
         if names := [name for name in Simulation().flat() if name in given]:
             raise InputError(f"{names[0]} describes a simulation, but run gives the update. Leave it out.")
         folder, client, round = reader.path("run", values["run"]), _client(values["client"], []), values["round"]
@@ -110,15 +116,17 @@ class AttackJob(Job):
             }
         )
 
-    def run(self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None,
-            device: torch.device) -> dict[str, bytes]:  # fmt: skip
+    def run(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> dict[str, bytes]:
         result = self._attack(values, inputs, shared, device)
         named = {name: values[name] for name in ("priors", "model", "term", "attack", "preset", "run", "control")}
         found = dataclasses.replace(result.reconstruction, engine=values["attack"] or result.reconstruction.engine)
         return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))
 
-    def _attack(self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None,
-                device: torch.device) -> Result:  # fmt: skip
+    def _attack(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> Result:
         settings = Experiment().updated(values | {name: inputs.get(name) for name in ("term", "attack")})
         priors: Priors = inputs["priors"]
         seed, client = values["seed"], values["client"]

@@ -88,8 +88,9 @@ class Job:
     def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
         raise NotImplementedError
 
-    def run(self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None,
-            device: torch.device) -> dict[str, bytes]:  # fmt: skip
+    def run(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> dict[str, bytes]:
         """The point's files, `result.json` among them."""
         raise NotImplementedError
 

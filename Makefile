@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
+
+.PHONY: demo test lint install
+
+demo: $(READY)
+	$(BIN)/pyfedpriv demo --force
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(READY)
+
+# Without a GPU, torch's CPU build is gigabytes smaller. Where there is none, as on macOS, the usual build serves.
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	nvidia-smi >/dev/null 2>&1 || $(CPU_TORCH) 2>/dev/null || \
+		$(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu 2>/dev/null || true
+	$(PIP) torch
+	$(PIP) --editable '.[dev,ray]'
+	touch $@

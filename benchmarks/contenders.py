@@ -1,0 +1,128 @@
+"""Times one way to invert one case, in a process of its own so that its peak memory is its own.
+
+Run by inversion.py. Each contender is tried in several variants, and its best counts.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from measuring import peak_gb, timed
+from torch import Tensor
+
+from pyfedpriv.attacks.descent import descend, starting_images
+from pyfedpriv.attacks.engines.base import Step
+from pyfedpriv.attacks.engines.reference import Reference
+from pyfedpriv.attacks.engines.selection import choose_engine
+from pyfedpriv.attacks.inversion import prepare
+from pyfedpriv.attacks.objective import Objective, matching_loss
+from pyfedpriv.data.masks import Masks
+from pyfedpriv.models import build_segmenter, channels_last
+from pyfedpriv.settings import Inversion, Network
+from pyfedpriv.task import Task
+from pyfedpriv.update import Update
+
+Variants = Iterator[tuple[str, int, Callable[[], Any]]]
+"""For each variant: its name, how many priors a call advances, and the call."""
+
+
+class Case:
+    def __init__(self, path: Path, device: torch.device) -> None:
+        saved = torch.load(path, weights_only=True)
+        self.network, self.device = Network(**saved["network"]), device
+        self.masks, pixels = saved["masks"].to(device), saved["masks"][:, 0].bool().numpy()
+        task = Task(build_segmenter(self.network), tuple(self.masks.shape[1:]))
+        priors = {name: Masks(("",) * len(pixels[i::2]), pixels[i::2]) for i, name in enumerate("ab")}
+        self.objective, _ = prepare(task, Update(saved["before"], saved["sent"]), priors, Inversion(), 0, device)
+        self.images = starting_images(pixels, task.image_shape, "random", 0).to(device)
+
+    def loop(self, engine: Callable[[Tensor, Tensor], Step], priors: int) -> Callable[[], Any]:
+        """Whole iterations: jitter, the gradient, total variation, Adam and the clamp."""
+        return descend(engine, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0).__next__
+
+    def layouts(self) -> Iterator[str]:
+        yield "contiguous"
+        if self.network.architecture == "unet" or self.device.type == "cuda":  # See `build_segmenter`.
+            channels_last(self.objective.task.model)
+            yield "channels last"
+
+    def batches(self) -> list[int]:
+        """Sizes worth trying, by how many pixels and channels a batch holds."""
+        most = (2**28 if self.device.type == "cuda" else 2**20) // (self.network.width * self.masks[0].numel())
+        return sorted({max(1, min(len(self.masks), most // share)) for share in (1, 2, 8)})
+
+
+def ours(case: Case) -> Variants:
+    engine, _ = choose_engine(case.objective, case.images, case.masks)
+    priors = len(case.masks)
+    yield f"{engine.engine.name}, chunks of {engine.size(priors)}", priors, case.loop(engine, priors)
+
+
+def reference(case: Case) -> Variants:
+    priors = min(4, len(case.masks))
+    for layout in case.layouts():
+        yield layout, priors, case.loop(Reference(case.objective), priors)
+
+
+def _functional(objective: Objective) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """One prior's image gradient and loss, in torch.func alone."""
+    task, targets, weights = objective.task, list(objective.target.values()), objective.layer_weights
+    parameters = {name: value.detach() for name, value in objective.weights.items()}
+
+    def loss(image: Tensor, mask: Tensor) -> Tensor:
+        gradients = torch.func.grad(lambda p: task.loss(task.logits(image[None], p), mask[None]))(parameters)
+        return matching_loss(list(gradients.values()), targets, objective.settings.alpha, weights)
+
+    return torch.func.grad_and_value(loss)
+
+
+def _engine(batched: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Callable[[Tensor, Tensor], Step]:
+    def step(images: Tensor, masks: Tensor) -> Step:
+        with torch.no_grad():
+            gradient, loss = batched(images, masks)
+        return Step(loss, gradient.contiguous())
+
+    return step
+
+
+def vmap(case: Case) -> Variants:
+    engine = _engine(torch.func.vmap(_functional(case.objective)))
+    for priors in case.batches():
+        yield f"batches of {priors}", priors, case.loop(engine, priors)
+
+
+def compiled(case: Case) -> Variants:
+    """torch.compile takes no double backward, so it gets the torch.func form."""
+    batches = case.batches()
+    priors = batches[len(batches) // 2]
+    engine = _engine(torch.compile(torch.func.vmap(_functional(case.objective)), dynamic=False))
+    yield f"over vmap, batches of {priors}", priors, case.loop(engine, priors)
+
+
+def limit(case: Case) -> Variants:
+    """Five of torch's forward passes, with shared weights and batch statistics, and nothing kept."""
+    for layout in case.layouts():
+        for priors in case.batches():
+
+            @torch.no_grad()
+            def passes(images: Tensor = case.images[:priors]) -> None:
+                for _ in range(5):
+                    case.objective.task.logits(images)
+
+            yield f"{layout}, batches of {priors}", priors, passes
+
+
+def main(path: str, name: str, device: str, threads: str) -> None:
+    torch.set_num_threads(int(threads))
+    torch.backends.cudnn.benchmark = name != "ours"  # Ours runs as it is shipped.
+    case = Case(Path(path), torch.device(device))
+    contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled, "limit": limit}[name]
+    tried = [{"variant": variant, **timed(step, case.device, per=priors)} for variant, priors, step in contender(case)]
+    print(json.dumps(min(tried, key=lambda entry: entry["ms"]) | {"peak_gb": peak_gb(case.device)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

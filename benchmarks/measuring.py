@@ -1,0 +1,57 @@
+"""Timing, and describing the machine. Each environment that is benchmarked imports this, so it needs torch alone."""
+
+import platform
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def spread(seconds: list[float], per: int = 1) -> dict[str, float]:
+    """The median and the quartiles, in milliseconds."""
+    low, median, high = (1000 * value / per for value in statistics.quantiles(seconds, method="inclusive"))
+    return {"ms": round(median, 4), "low": round(low, 4), "high": round(high, 4), "repeats": len(seconds)}
+
+
+def timed(step: Callable[[], Any], device: torch.device, *, per: int = 1, budget: float = 3) -> dict[str, float]:
+    """After a call to warm up: at least five calls, and as many as fit in the budget's seconds."""
+    seconds: list[float] = []
+    while len(seconds) < 6 or sum(seconds[1:]) < budget:
+        start = time.perf_counter()
+        step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return spread(seconds[1:], per)
+
+
+def peak_gb(device: torch.device) -> float:
+    """On a CPU the whole process, with Python and torch. On a GPU, what torch reserved there."""
+    if device.type == "cuda":
+        return round(torch.cuda.max_memory_reserved(device) / 1e9, 2)
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2)
+
+
+def versions() -> dict[str, str]:
+    wanted = {"torch", "triton", "numba", "numpy", "breaching", "cryptography"}
+    return {"python": platform.python_version()} | {d.name: d.version for d in distributions() if d.name in wanted}
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    listing = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    names = [line.partition(":")[2].strip() for line in listing if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.processor(),
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        "versions": versions(),
+    }
