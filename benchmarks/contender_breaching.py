@@ -18,7 +18,9 @@ from pyfedpriv.settings import Network
 _WARM_UP = 4
 
 
-def iteration_seconds(saved: dict[str, Any], device: torch.device, layout: torch.memory_format, jit: str) -> list[float]:
+def iteration_seconds(
+    saved: dict[str, Any], device: torch.device, layout: torch.memory_format, jit: str
+) -> list[float]:
     """From one optimiser step to the next, so that its set-up and final scoring are not counted."""
     model = build_segmenter(Network(**saved["network"]))
     model.load_state_dict(saved["before"])

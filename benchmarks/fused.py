@@ -69,7 +69,13 @@ def main(name: str, tune: bool) -> None:
     table(
         ["case", "eager ms", "fused ms", "times as fast", "share of copy rate"],
         [
-            [k, v["eager"]["ms"], v["fused"]["ms"], f"{v['eager']['ms'] / v['fused']['ms']:.1f}", v["share_of_copy_rate"]]
+            [
+                k,
+                v["eager"]["ms"],
+                v["fused"]["ms"],
+                f"{v['eager']['ms'] / v['fused']['ms']:.1f}",
+                v["share_of_copy_rate"],
+            ]
             for k, v in results.items()
         ],
     )

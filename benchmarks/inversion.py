@@ -105,8 +105,15 @@ def report(results: dict[str, Any]) -> None:
 @click.option("--timeout", default=900, show_default=True, help="Seconds for one contender on one case.")
 @click.option("--out", type=click.Path(path_type=Path), help="[default: results/inversion-DEVICE.json]")
 @click.option("--redraw", is_flag=True, help="Time nothing: print the stored file and draw its chart.")
-def main(breaching: str | None, cases: tuple[str, ...], only: tuple[str, ...], device: str, timeout: int,
-         out: Path | None, redraw: bool) -> None:
+def main(
+    breaching: str | None,
+    cases: tuple[str, ...],
+    only: tuple[str, ...],
+    device: str,
+    timeout: int,
+    out: Path | None,
+    redraw: bool,
+) -> None:
     chosen = choose_device(device)
     out, cuda = out or RESULTS / f"inversion-{chosen.type}.json", chosen.type == "cuda"
     if not redraw:

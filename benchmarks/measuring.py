@@ -37,7 +37,9 @@ def peak_gb(device: torch.device) -> float:
     """On a CPU the whole process, with Python and torch. On a GPU, what torch reserved there."""
     if device.type == "cuda":
         return round(torch.cuda.max_memory_reserved(device) / 1e9, 2)
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2)
+    return round(
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2
+    )
 
 
 def versions() -> dict[str, str]:

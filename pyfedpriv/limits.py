@@ -5,4 +5,7 @@ MASKS_PER_CLASS = 100_000
 MASK_PIXELS = 2**32  # All masks of one folder together.
 REFERENCE_DEPTH = 64
 POLYGONS_PER_CELL = 1_000_000
+DATA_BYTES = 2**33  # A labelled data set, unpacked.
+CLASSES = 10_000
+CLIENTS = 10_000  # Also what keeps a secure mean within 1e-7: see `mpc/shares.py`.
 SWEEP_POINTS = 10_000

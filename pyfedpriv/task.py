@@ -42,19 +42,27 @@ class Task:
         return self.select(torch.func.functional_call(self.model, weights, (inputs,)))
 
 
-def check_segmenter(task: Task) -> None:
-    """Refuse a model that cannot turn one image into logits of a mask's size. The model is left as it was."""
+def _try_model(task: Task, batch: int, fits: Callable[[torch.Size], bool], wanted: str) -> None:
+    """The model is left as it was."""
     model = copy.deepcopy(task.model).train()
     parameters = [value for value in model.parameters() if value.requires_grad]
     if not parameters:
         raise InputError("The model has no trainable parameters. Unfreeze those that the clients train.")
-    shape = (1, *task.image_shape)
-    wanted = (1, 1, *task.image_shape[1:])
-    with blaming(f"The model cannot take an image of shape {shape}: check its channels, depth and the masks' size"):
+    shape, what = (batch, *task.image_shape), "an image" if batch == 1 else "images"
+    with blaming(f"The model cannot take {what} of shape {shape}: check its channels, its depth and the size"):
         with torch.no_grad(), torch_stream(0, "check"):
             logits = dataclasses.replace(task, model=model).logits(torch.rand(shape, device=parameters[0].device))
-        if not isinstance(logits, Tensor) or logits.shape != wanted:
+        if not isinstance(logits, Tensor) or not fits(logits.shape):
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InputError(
-                f"For an image of shape {shape} the model returns {found}. It must return {wanted} logits."
-            )
+            raise InputError(f"For {what} of shape {shape} the model returns {found}. It must return {wanted} logits.")
+
+
+def check_segmenter(task: Task) -> None:
+    """Refuse a model that cannot turn one image into logits of a mask's size."""
+    wanted = (1, 1, *task.image_shape[1:])
+    _try_model(task, 1, lambda shape: shape == wanted, str(wanted))
+
+
+def check_classifier(task: Task, classes: int) -> None:
+    """Refuse a model that does not give each image a logit for each class."""
+    _try_model(task, 2, lambda shape: len(shape) == 2 and shape[0] == 2 and shape[1] >= classes, str((2, classes)))

@@ -85,9 +85,13 @@ def read_checkpoint(path: Path) -> State:
         ) from error
 
 
-def write_checkpoint(state: Mapping[str, Tensor], path: Path) -> None:
+def checkpoint_bytes(state: Mapping[str, Tensor]) -> bytes:
     # Copies, because safetensors refuses tied tensors.
-    path.write_bytes(safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in state.items()}))
+    return safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in state.items()})
+
+
+def write_checkpoint(state: Mapping[str, Tensor], path: Path) -> None:
+    path.write_bytes(checkpoint_bytes(state))
 
 
 def snapshot(model: nn.Module) -> State:

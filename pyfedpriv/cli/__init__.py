@@ -7,10 +7,12 @@ import click
 
 from ..errors import ComputationError, InputError
 from ..plugins import describe
+from .aggregate import aggregate
 from .attack import attack, demo
 from .cells import cells
 from .simulate import simulate
 from .sweep import sweep
+from .train import labels, train
 
 
 class _BadInput(click.ClickException):
@@ -35,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, cells, simulate, attack, sweep],
+    commands=[demo, cells, simulate, attack, sweep, train, labels, aggregate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="pyfedpriv")

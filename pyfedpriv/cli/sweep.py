@@ -22,6 +22,7 @@ from . import display, options
 def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
     from ..outputs import locked, write_whole
+    from ..report.curves import curves_png
     from ..report.sweep import sweep_plots
     from ..sweep import driver, executors, tables
     from ..sweep.jobs import JOBS
@@ -34,14 +35,18 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
 
     planned = driver.plan_sweep(file)
     headlines = JOBS[planned.job].headlines
+    for warning in dict.fromkeys(text for p in planned.points for text in JOBS[planned.job].warnings(p.plan.values)):
+        display.note(warning)
     with locked(out):
         store = Store(out)
         with display.showing_progress() as progress:
             errors = driver.run_sweep(planned, store, start, progress)
         rows, groups = tables.tabulate(planned, store, errors)
-        for name in headlines:
+        for name in (*headlines, "curves"):
             (out / f"{name}.png").unlink(missing_ok=True)
         files = {"results.csv": tables.csv_bytes(rows), "summary.csv": tables.csv_bytes(tables.summary_rows(groups))}
+        if curves := tables.mean_curves(planned, store, errors):
+            files["curves.png"] = curves_png(curves)
         for name, data in (files | sweep_plots(groups, headlines)).items():
             write_whole(out / name, data)
     keys = list(dict.fromkeys(key for group in groups for key in group.label))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..settings import Training
 from ..task import Task
+from ..update import State
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,36 @@ class Client:
         return Client(self.images.to(device), self.labels.to(device))
 
 
-def train_locally(task: Task, client: Client, training: Training, generator: np.random.Generator) -> None:
-    """Train the task's model in place for one round."""
+def _batches(count: int, size: int, generator: np.random.Generator) -> list[Tensor]:
+    """A last sample on its own joins the batch before it, as BatchNorm cannot take one value."""
+    return list(
+        torch.from_numpy(generator.permutation(count)).tensor_split(list(range(size, count - (size > 1), size)))
+    )
+
+
+def train_locally(
+    task: Task, client: Client, training: Training, generator: np.random.Generator, guidance: State | None = None
+) -> None:
+    """Train the task's model in place for one round.
+
+    Guidance scales each entry's step. Scaling its gradient would do the same under SGD, but Adam would undo it.
+    """
     task.model.train()
-    parameters = [value for value in task.model.parameters() if value.requires_grad]
+    named = {name: value for name, value in task.model.named_parameters() if value.requires_grad}
     optimiser: torch.optim.Optimizer
     if training.optimiser == "adam":
-        optimiser = torch.optim.Adam(parameters, training.rate, foreach=True)
+        optimiser = torch.optim.Adam(named.values(), training.rate, fused=True)
     else:
-        optimiser = torch.optim.SGD(parameters, training.rate, training.momentum, foreach=True)
+        optimiser = torch.optim.SGD(named.values(), training.rate, training.momentum, foreach=True)
+    guided = [(named[name].detach(), named[name].detach().clone(), scale) for name, scale in (guidance or {}).items()]
     one_step = training.algorithm == "fedsgd"
     for _ in range(1 if one_step else training.epochs):
-        batches = torch.from_numpy(generator.permutation(len(client))).split(training.batch_size)
-        for step in [batches] if one_step else [(batch,) for batch in batches]:
+        batches = _batches(len(client), training.batch_size, generator)
+        for step in [batches] if one_step else [[batch] for batch in batches]:
             for batch in step:
                 loss = task.loss(task.logits(client.images[batch]), client.labels[batch])
                 (loss * (len(batch) / sum(map(len, step)))).backward()
             optimiser.step()
             optimiser.zero_grad()
+            for value, previous, scale in guided:
+                value.copy_(previous.lerp_(value, scale))

@@ -1,15 +1,21 @@
 """The federated loop."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from ..errors import ComputationError
+from ..errors import ComputationError, InputError
 from ..seeds import stream, torch_stream
 from ..settings import Training
 from ..task import Task
 from ..update import State, Update, listing, snapshot
 from .local import Client, train_locally
+
+
+Aggregator = Callable[[Iterable[State], Sequence[int]], State]
+"""Takes the clients' tensors and weights to their mean, in float64."""
 
 
 def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
@@ -29,36 +35,64 @@ def rounded_like(mean: State, like: State) -> State:
     }
 
 
+@dataclass
 class Federation:
     """A server and its clients. It trains the task's model in place; `state` holds the global weights."""
 
-    def __init__(self, task: Task, clients: Sequence[Client], training: Training, seed: int) -> None:
-        self.task, self.clients, self.training, self.seed = task, clients, training, seed
-        self.state = snapshot(task.model)
+    task: Task
+    clients: Sequence[Client]
+    training: Training
+    seed: int
+    aggregate: Aggregator = plain_mean
+    per_round: int | None = None
+    server_momentum: float = 0.0
+    rate_decay: float = 1.0
+    guidance: State | None = None
+
+    def __post_init__(self) -> None:
+        self.state = snapshot(self.task.model)
+        self.velocity: State = {}
         self.round = 0
+
+    def participants(self, round: int) -> list[int]:
+        return sorted(stream(self.seed, "sampling", round).permutation(len(self.clients))[: self.per_round].tolist())
 
     def step(self, observe: Callable[[Update], None] = lambda update: None) -> None:
         """Run the next round. `observe` sees what each client sends."""
         self.round += 1
+        chosen = self.participants(self.round)
+        rate = max(self.training.rate * self.rate_decay ** (self.round - 1), 1e-300)
 
         def sent() -> Iterator[State]:
-            for index in range(len(self.clients)):
-                state = self._train(index)
+            for index in chosen:
+                state = self.train(index, dataclasses.replace(self.training, rate=rate))
                 observe(Update(self.state, state, self.round, (index,)))
                 yield state
 
-        self.state = rounded_like(plain_mean(sent(), [len(client) for client in self.clients]), self.state)
+        try:
+            mean = self.aggregate(sent(), [len(self.clients[index]) for index in chosen])
+        except InputError as error:
+            raise ComputationError(f"Training diverged in round {self.round}: {error} Lower the rate.") from error
+        if self.server_momentum:
+            # Buffers are statistics and counters, which momentum would only make lag.
+            for name, _ in self.task.model.named_parameters(remove_duplicate=False):
+                change = (self.state[name] - mean[name]).to(self.state[name])
+                velocity = self.velocity.setdefault(name, torch.zeros_like(change))
+                mean[name] = self.state[name] - velocity.lerp_(change, 1 - self.server_momentum)
+        self.state = rounded_like(mean, self.state)
 
-    def _train(self, index: int) -> State:
+    def train(self, index: int, training: Training) -> State:
+        """What one client makes of the global weights. Round 0 is FedLEx's exploration."""
         self.task.model.load_state_dict(self.state)
         with torch_stream(self.seed, "dropout", self.round, index):
-            train_locally(
-                self.task, self.clients[index], self.training, stream(self.seed, "batches", self.round, index)
-            )
+            batches = stream(self.seed, "batches", self.round, index)
+            train_locally(self.task, self.clients[index], training, batches, self.guidance)
         state = snapshot(self.task.model)
-        if broken := [name for name, value in state.items() if not value.isfinite().all()]:
+        # The sum is quicker to take, and a finite one settles it.
+        if broken := [name for name, v in state.items() if not v.sum().isfinite() and not v.isfinite().all()]:
+            when, rate = (f"round {self.round}", "rate") if self.round else ("the exploration", "explore_rate")
             raise ComputationError(
-                f"Training diverged in round {self.round} on client {index}: {listing(broken, 2)} are no longer "
-                f"finite. Lower the rate from {self.training.rate:g}."
+                f"Training diverged in {when} on client {index}: {listing(broken, 2)} are no longer finite. "
+                f"Lower the {rate} from {training.rate:g}."
             )
         return state

@@ -7,6 +7,7 @@ from ..errors import InputError
 from ..plugins import blaming, load_function
 from ..seeds import torch_stream
 from ..settings import Network
+from .classifiers import TwoCNN
 from .segmenters import ResidualSegmenter, UNet
 
 
@@ -17,6 +18,11 @@ def build_segmenter(network: Network, seed: int = 0) -> nn.Module:
         )
     # torch 2.13 corrupts memory on a CPU when it differentiates a strided 1x1 convolution in that layout.
     return channels_last(model) if network.architecture == "unet" else model
+
+
+def build_classifier(channels: int, classes: int, seed: int = 0) -> nn.Module:
+    with torch_stream(seed, "weights"):
+        return channels_last(TwoCNN(channels, classes))
 
 
 def channels_last(model: nn.Module) -> nn.Module:

@@ -1,10 +1,8 @@
 """A sweep's plots: one for each headline figure."""
 
-from typing import Any
-
 from matplotlib.figure import Figure
 
-from ..sweep.tables import Group, text
+from ..sweep.tables import Group, caption
 from .figures import drawing, png
 
 _MOST_LINES = 10
@@ -20,10 +18,6 @@ def sweep_plots(groups: list[Group], names: tuple[str, ...]) -> dict[str, bytes]
     return plots
 
 
-def _caption(label: dict[str, Any], without: str | None = None) -> str:
-    return ", ".join(f"{key} {text(value)}"[-60:] for key, value in label.items() if key != without)
-
-
 def _lines(groups: list[Group], name: str) -> Figure | None:
     """Along the numeric setting with the most values, if it has three and the lines are few."""
     numeric = [key for key in groups[0].label if all(type(g.label.get(key)) in (int, float) for g in groups)]
@@ -31,12 +25,12 @@ def _lines(groups: list[Group], name: str) -> Figure | None:
     axis = max(counts, key=counts.__getitem__, default="")
     lines: dict[str, list[Group]] = {}
     for group in groups:
-        lines.setdefault(_caption(group.label, axis), []).append(group)
+        lines.setdefault(caption({k: v for k, v in group.label.items() if k != axis}), []).append(group)
     if counts.get(axis, 0) < 3 or len(lines) > _MOST_LINES:
         return None
     figure = Figure((7, 3.6 + 0.2 * len(lines)), layout="constrained")
     plot = figure.subplots()
-    for caption, line in lines.items():
+    for title, line in lines.items():
         line.sort(key=lambda group: group.label[axis])
         means = [group.means[name] for group in line]
         plot.errorbar(
@@ -45,7 +39,7 @@ def _lines(groups: list[Group], name: str) -> Figure | None:
             [mean.margin or 0 for mean in means],
             marker="o",
             capsize=3,
-            label=caption,
+            label=title,
         )
     values = [group.label[axis] for group in groups]
     plot.set(xlabel=axis, ylabel=f"{name}, with 95% interval")
@@ -62,7 +56,7 @@ def _rows(groups: list[Group], name: str) -> Figure:
     plot.errorbar(
         [mean.value for mean in means], range(len(shown)), xerr=[mean.margin or 0 for mean in means], fmt="o", capsize=3
     )
-    plot.set_yticks(range(len(shown)), [_caption(group.label) for group in shown])
+    plot.set_yticks(range(len(shown)), [caption(group.label) for group in shown])
     plot.invert_yaxis()
     plot.set_xlabel(f"{name}, with 95% interval" + (f" (first {_MOST_ROWS} rows)" if groups[_MOST_ROWS:] else ""))
     return figure

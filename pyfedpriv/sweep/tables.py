@@ -63,6 +63,19 @@ def tabulate(sweep: Sweep, store: Store, errors: dict[str, str]) -> tuple[list[d
     return rows, summary
 
 
+def caption(label: dict[str, Any]) -> str:
+    return ", ".join(("" if key == "case" else f"{key} ") + text(value)[-60:] for key, value in label.items())
+
+
+def mean_curves(sweep: Sweep, store: Store, errors: dict[str, str]) -> dict[str, dict[int, float]]:
+    """For jobs that record accuracy by round: its mean over the seeds."""
+    curves: dict[str, dict[int, list[float]]] = {}
+    for point in sweep.points:
+        for entry in [] if point.key in errors else store.result(point.key).get("curve", []):
+            curves.setdefault(caption(point.label), {}).setdefault(entry["round"], []).append(entry["accuracy"])
+    return {name: {round: fmean(values) for round, values in curve.items()} for name, curve in curves.items()}
+
+
 def summary_rows(groups: list[Group]) -> list[dict[str, Any]]:
     rows = []
     for group in groups:

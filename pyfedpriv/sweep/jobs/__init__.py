@@ -2,5 +2,6 @@
 
 from .attack import AttackJob
 from .base import Job
+from .classification import LabelsJob, TrainJob
 
-JOBS: dict[str, Job] = {"attack": AttackJob()}
+JOBS: dict[str, Job] = {"attack": AttackJob(), "train": TrainJob(), "labels": LabelsJob()}

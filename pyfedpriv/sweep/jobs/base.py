@@ -94,6 +94,9 @@ class Job:
         """The point's files, `result.json` among them."""
         raise NotImplementedError
 
+    def warnings(self, values: dict[str, Any]) -> list[str]:
+        return []
+
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
         """The numbers of one `result.json` that go in the tables."""
         raise NotImplementedError

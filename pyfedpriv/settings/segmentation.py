@@ -1,81 +1,11 @@
-"""Every setting, with its default, meaning and valid values. Flags and sweep keys are derived from these fields."""
+"""Settings of a simulated federation of segmenters, and of the attack on it."""
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass
-from typing import Any, Self, get_args
+from dataclasses import dataclass
+from typing import Any
 
-from . import limits
-from .errors import InputError
-
-
-def setting(
-    default: Any,
-    text: str,
-    *,
-    low: float | None = None,
-    high: float | None = None,
-    above: float | None = None,
-    choices: tuple[str, ...] = (),
-    metavar: str | None = None,
-) -> Any:
-    rules = {"help": text, "low": low, "high": high, "above": above, "choices": choices, "metavar": metavar}
-    return dataclasses.field(default=default, metadata=rules)
-
-
-def value_type(field: Field[Any]) -> Any:
-    """The field's type, without its `| None`."""
-    return (get_args(field.type) or (field.type,))[0]
-
-
-def _checked(field: Field[Any], value: Any) -> Any:
-    kind, rules = value_type(field), field.metadata
-    if value is None and get_args(field.type):
-        return None
-    if kind is float and type(value) is int:
-        value = float(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
-        wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
-    elif rules["choices"] and value not in rules["choices"]:
-        wanted = "one of " + ", ".join(rules["choices"])
-    elif rules["low"] is not None and value < rules["low"]:
-        wanted = f"at least {rules['low']}"
-    elif rules["above"] is not None and value <= rules["above"]:
-        wanted = f"above {rules['above']}"
-    elif rules["high"] is not None and value > rules["high"]:
-        wanted = f"at most {rules['high']}"
-    else:
-        return value
-    raise InputError(f"{field.name} must be {wanted}, not {value!r}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A group of settings, which may hold other groups. Names are unique throughout, so users see one flat list."""
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.metadata:
-                object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
-
-    def leaves(self) -> Iterator[tuple[Field[Any], Any]]:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            yield from value.leaves() if isinstance(value, Settings) else [(field, value)]
-
-    def flat(self) -> dict[str, Any]:
-        return {field.name: value for field, value in self.leaves()}
-
-    def updated(self, values: Mapping[str, Any]) -> Self:
-        """A copy with those of the values that are this group's."""
-        changes = {}
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            changes[field.name] = (
-                value.updated(values) if isinstance(value, Settings) else values.get(field.name, value)
-            )
-        return dataclasses.replace(self, **changes)
+from .. import limits
+from ..errors import InputError
+from .base import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,105 @@
+"""`pyfedpriv train` and `pyfedpriv labels`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import InputError
+from ..settings import Fleet, Leak
+from . import display, options
+
+_PROGRESS = "progress.safetensors"
+
+_data = click.option(
+    "--data", type=options.PATH, help="An .npz file, class folders, GTSRB or BTSC.  [default: built-in made-up signs]"
+)
+
+
+@click.command()
+@_data
+@options.model
+@options.out()
+@options.seed
+@options.device
+@options.force
+@options.settings(Fleet())
+def train(data: Path | None, model: str | None, out: Path, seed: int, device: str, force: bool, **values: Any) -> None:
+    """Train a classifier on skewed clients. Repeat the command to resume after an interruption."""
+    settings = Fleet().updated(options.given(values))
+
+    from ..data.folders import read_labelled
+    from ..devices import choose_device
+    from ..federated.fleet import train_fleet
+    from ..models import load_model
+    from ..mpc.local import NOTICE
+    from ..outputs import contents, json_bytes, staged
+    from ..report.curves import curves_png
+    from ..update import write_checkpoint
+
+    chosen, module = choose_device(device), load_model(model, seed) if model else None
+    with staged(out, marker="result.json", adding=True) as stage:
+        if force:
+            (out / _PROGRESS).unlink(missing_ok=True)
+        elif (out / _PROGRESS).exists():
+            display.note(f"Found an unfinished training in {out}.")
+        elif contents(out):
+            raise InputError(f"{out} already holds files. Give another --out, or --force to replace the result.")
+        labelled = read_labelled(data, settings.size)
+        for warning in settings.warnings():
+            display.note(f"Warning: {warning}")
+        with display.showing_progress() as progress:
+            result, state = train_fleet(
+                labelled, settings, model=module, seed=seed, device=chosen, saved=out / _PROGRESS, progress=progress
+            )
+        result["settings"] |= {"data": data and str(data), "model": model}
+        curve = {entry["round"]: entry["accuracy"] for entry in result["curve"]}
+        write_checkpoint(state, stage / "model.safetensors")
+        (stage / "accuracy.png").write_bytes(curves_png({settings.algorithm: curve}))
+        (stage / "result.json").write_bytes(json_bytes(result))
+    (out / _PROGRESS).unlink(missing_ok=True)
+    if settings.algorithm == "ppflex":
+        click.echo(NOTICE)
+    scored = result["scored_on"]
+    click.echo(
+        f"{settings.algorithm}, round {settings.rounds}: accuracy {result['accuracy']:.4f} on {scored['images']:,} "
+        f"{scored['split']} images" + ("." if data else " of the built-in signs.")
+    )
+    click.echo(f"Wrote result.json, accuracy.png and model.safetensors to {out}")
+
+
+@click.command()
+@_data
+@options.model
+@options.out()
+@options.seed
+@options.device
+@options.force
+@options.settings(Leak())
+def labels(data: Path | None, model: str | None, out: Path, seed: int, device: str, force: bool, **values: Any) -> None:
+    """Infer each client's commonest class from what a FedLEx server sees, and from what a PPFLex server sees."""
+    settings = Leak().updated(options.given(values))
+
+    from ..data.folders import read_labelled
+    from ..devices import choose_device
+    from ..leakage import measure_leak
+    from ..models import load_model
+    from ..outputs import json_bytes, staged
+
+    chosen, module = choose_device(device), load_model(model, seed) if model else None
+    with staged(out, marker="result.json", force=force) as stage:
+        labelled = read_labelled(data, settings.size)
+        with display.showing_progress() as progress:
+            result = measure_leak(labelled, settings, model=module, seed=seed, device=chosen, progress=progress)
+        result["settings"] |= {"data": data and str(data), "model": model}
+        (stage / "result.json").write_bytes(json_bytes(result))
+    click.echo(f"Share of {settings.clients} simulated clients whose commonest class is named:")
+    display.table(
+        ["server", "sees", "forest, 5-fold", "forest, 80/20", "direct, no known clients"],
+        [
+            [view["server"], view["view"], *(f"{view[name]:.3f}" for name in ("forest", "forest_80_20", "direct"))]
+            for view in result["views"]
+        ],
+    )
+    click.echo(f"Always naming the fleet's commonest class gets {result['commonest_class']:.3f}.")
+    click.echo(f"Wrote result.json to {out}")

@@ -1,0 +1,55 @@
+"""Dealing labelled samples out to skewed clients."""
+
+import numpy as np
+
+from ..errors import InputError
+
+
+def check_partition(samples: int, clients: int) -> None:
+    if clients > samples:
+        raise InputError(f"clients is {clients:,}, but there are only {samples:,} images to train on. Lower it.")
+
+
+def dirichlet_partition(
+    labels: np.ndarray, clients: int, alpha: float, generator: np.random.Generator
+) -> list[np.ndarray]:
+    """Every sample goes to one client, and sizes differ by at most one, so no client is empty.
+
+    Each client draws its mix of classes from Dirichlet(alpha). When a class runs out, the client fills up from the
+    others in the same proportions, which are drawn again if they gave those no weight.
+    """
+    check_partition(len(labels), clients)
+    stock = [generator.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+    left, parts = np.array([len(own) for own in stock]), []
+    for client in range(clients):
+        size = (len(labels) + client) // clients
+        mix, counts = np.zeros(len(stock)), np.zeros(len(stock), int)
+        while counts.sum() < size:
+            available = counts < left
+            mix *= available
+            if mix.sum() < 1e-200:
+                mix[available] = generator.dirichlet(np.full(available.sum(), alpha))
+            counts = np.minimum(counts + generator.multinomial(size - counts.sum(), mix / mix.sum()), left)
+        left -= counts
+        parts.append(np.concatenate([own[n : n + count] for own, n, count in zip(stock, left, counts, strict=True)]))
+    return parts
+
+
+def check_few_classes(classes: int, each: int | None) -> None:
+    if (each or 0) > classes:
+        raise InputError(f"classes_per_client is {each}, but the data has only {classes} classes. Lower it.")
+
+
+def few_classes(
+    labels: np.ndarray, clients: int, each: int | None, samples: int, alpha: float, generator: np.random.Generator
+) -> list[np.ndarray]:
+    """Clients with `each` classes (or 1 to 4) in Dirichlet proportions. They may share samples, and repeat them."""
+    stock = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    check_few_classes(len(stock), each)
+    parts = []
+    for _ in range(clients):
+        held = generator.permutation(len(stock))[: each or generator.integers(1, 5)][:samples]
+        counts = 1 + generator.multinomial(samples - len(held), generator.dirichlet(np.full(len(held), alpha)))
+        drawn = [np.resize(generator.permutation(stock[label]), n) for label, n in zip(held, counts, strict=True)]
+        parts.append(np.concatenate(drawn))
+    return parts

@@ -1,0 +1,105 @@
+"""Training a classifier on skewed clients with FedAvg, FedLEx or PPFLex."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..data.labelled import Labelled
+from ..data.partitions import dirichlet_partition
+from ..mpc.local import local_mean
+from ..progress import Progress, silent
+from ..seeds import digest, stream
+from ..settings import Fleet
+from ..update import State, checkpoint_bytes
+from .classification import accuracy, as_client, classifier_task
+from .guidance import combined, explore
+from .loop import Federation, plain_mean
+from .resuming import read_progress, restore, save_progress
+
+FORMAT = 1
+_CURVE_IMAGES = 2000
+
+
+def train_fleet(
+    data: Labelled,
+    settings: Fleet,
+    *,
+    model: nn.Module | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    saved: Path | None = None,
+    progress: Progress = silent,
+) -> tuple[dict[str, Any], State]:
+    """The contents of `result.json`, and the final weights. It resumes from the file `saved`, and keeps that current."""
+    train, test, scored_on = data.for_scoring(settings.validation)
+    parts = dirichlet_partition(train.labels, settings.clients, settings.alpha, stream(seed, "partition"))
+    task, guided = classifier_task(data, model, seed, device), settings.algorithm != "fedavg"
+    secure = settings.algorithm == "ppflex"
+    federation = Federation(
+        task,
+        [as_client(train[part], device) for part in parts],
+        settings.training(guided),
+        seed,
+        aggregate=partial(local_mean, protocol=settings.protocol) if secure else plain_mean,
+        per_round=settings.per_round,
+        server_momentum=settings.server_momentum,
+        rate_decay=settings.rate_decay,
+    )
+    normalise = settings.normalise or ("client" if secure else "server")
+    combine = partial(combined, normalise=normalise, aggregate=federation.aggregate, like=federation.state)
+    explorers = sorted(stream(seed, "explorers").permutation(settings.clients)[: settings.explorers].tolist())
+
+    def explored() -> Iterator[State]:
+        progress("Exploring", 0, len(explorers))
+        for done, client in enumerate(explorers, 1):
+            matrix = explore(federation, client, settings.exploration())
+            progress("Exploring", done, len(explorers))
+            yield matrix
+
+    identity = {name: value for name, value in settings.flat().items() if name != "rounds"} | {"seed": seed}
+    if saved:
+        identity |= {"data": data.digest(), "model": digest(checkpoint_bytes(federation.state), repr(task.model))}
+    earlier = read_progress(saved, identity, settings.rounds) if saved and saved.exists() else None
+    matrices = list(explored()) if settings.refresh else []
+    if earlier:
+        restore(federation, *earlier)
+    elif guided and not settings.refresh:
+        federation.guidance = combine(explored(), len(explorers))
+
+    curve = earlier[0]["curve"] if earlier else []
+    sample = as_client(test[stream(0, "curve").permutation(len(test))[:_CURVE_IMAGES]], device)
+    progress("Training", federation.round, settings.rounds)
+    while federation.round < settings.rounds:
+        if settings.refresh and federation.round:
+            previous = federation.participants(federation.round)
+            federation.guidance = combine((matrices[client] for client in previous), len(previous))
+        federation.step()
+        if federation.round % settings.every == 0:
+            task.model.load_state_dict(federation.state)
+            curve.append({"round": federation.round, "accuracy": accuracy(task, sample)})
+        if saved:
+            save_progress(saved, federation, identity, curve)
+        progress("Training", federation.round, settings.rounds)
+
+    task.model.load_state_dict(federation.state)
+    sizes = np.array([len(part) for part in parts])
+    trained = sum(sizes[federation.participants(round + 1)].sum() for round in range(settings.rounds)) * settings.epochs
+    used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate, "normalise": normalise}
+    result = {
+        "format": FORMAT,
+        "accuracy": accuracy(task, as_client(test, device)),
+        "scored_on": {"split": scored_on, "images": len(test)},
+        "images_processed": int(trained + guided * sizes[explorers].sum() * settings.explore_epochs),
+        "parameters": sum(value.numel() for value in task.model.parameters()),
+        "image_shape": data.image_shape,
+        "classes": data.classes,
+        "warnings": settings.warnings(),
+        "settings": settings.flat() | used | {"seed": seed, "device": str(device)},
+        "curve": curve,
+    }
+    return result, federation.state

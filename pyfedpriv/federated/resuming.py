@@ -1,0 +1,51 @@
+"""A training's state after a round, in one file that is replaced whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ..errors import InputError
+from ..outputs import write_whole
+from ..update import listing, read_checkpoint
+from .loop import Federation
+
+FORMAT = 1
+
+
+def save_progress(path: Path, federation: Federation, identity: dict[str, Any], curve: list[Any]) -> None:
+    parts = {"state": federation.state, "velocity": federation.velocity, "guidance": federation.guidance or {}}
+    tensors = {f"{part}/{name}": v.cpu().contiguous() for part, state in parts.items() for name, v in state.items()}
+    record = {"format": FORMAT, "identity": identity, "round": federation.round, "curve": curve}
+    write_whole(path, safetensors.torch.save(tensors, {"progress": json.dumps(record)}))
+
+
+def read_progress(path: Path, identity: dict[str, Any], rounds: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Refused unless it is an earlier stage of the same training."""
+    tensors = read_checkpoint(path)
+    with safetensors.safe_open(path, "pt") as file:
+        record = json.loads((file.metadata() or {}).get("progress", "{}"))
+    if record.get("format") != FORMAT:
+        raise InputError(f"{path} is not in a format that this release reads. Upgrade, or start again with --force.")
+    changed = [name for name, value in identity.items() if record["identity"].get(name) != value]
+    if changed or record["round"] > rounds:
+        raise InputError(
+            f"{path.parent} holds an unfinished training with other {listing(changed or ['rounds'])}. "
+            "Repeat its command to resume, give another --out, or start again with --force."
+        )
+    return record, tensors
+
+
+def restore(federation: Federation, record: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:
+    like = federation.state
+    federation.state, federation.velocity, guidance = (
+        {
+            name: torch.empty_like(like[name]).copy_(tensors[key])
+            for name in like
+            if (key := f"{part}/{name}") in tensors
+        }
+        for part in ("state", "velocity", "guidance")
+    )
+    federation.guidance, federation.round = guidance or None, record["round"]

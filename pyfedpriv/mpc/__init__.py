@@ -1,0 +1,1 @@
+"""Secure aggregation: secret shares, and the parties that add them."""

@@ -1,0 +1,33 @@
+"""Averaging checkpoint files."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from ..federated.loop import Aggregator, rounded_like
+from ..update import State, check_state, listing, read_checkpoint
+from .shares import LARGEST
+
+
+def mean_of_files(paths: Sequence[Path], weights: Sequence[int], aggregate: Aggregator) -> State:
+    """In the files' own types. Memory holds the first file and one other, however many there are."""
+    first = read_checkpoint(paths[0])
+    if not first or any(value.is_complex() for value in first.values()):
+        raise InputError(f"{paths[0]} holds {'complex' if first else 'no'} tensors. Give checkpoints of real weights.")
+
+    def states() -> Iterator[State]:
+        for path in paths:
+            state = read_checkpoint(path)
+            check_state(state, first, str(path), other=str(paths[0]))
+            if types := [
+                f"{k} is {v.dtype}, not {first[k].dtype}" for k, v in state.items() if v.dtype != first[k].dtype
+            ]:
+                raise InputError(f"{path} does not fit {paths[0]}: {listing(types, 2)}. Save all in one precision.")
+            if large := [name for name, value in state.items() if (value.double().abs() >= LARGEST).any()]:
+                raise InputError(
+                    f"{path}: {listing(large)} holds a value of {LARGEST:,.0f} or more, which could overflow the sum. "
+                    "Check that training did not diverge."
+                )
+            yield state
+
+    return rounded_like(aggregate(states(), weights), first)

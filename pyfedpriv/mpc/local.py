@@ -1,0 +1,45 @@
+"""The `local` back end: the three parties' arithmetic, in one process."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+
+from .. import limits
+from ..errors import InputError
+from ..update import State
+from .shares import PARTIES, deal, decode, split
+
+NOTICE = "The local back end is a simulation: one process holds every share, so it hides nothing."
+_CHUNK = 2**16  # Values at a time, so that their shares stay in the cache.
+
+Watcher = Callable[[str, tuple[np.ndarray, ...]], None]
+"""Called with a tensor's name, and what party 0 got of its next chunk."""
+
+
+def local_mean(
+    states: Iterable[State], weights: Sequence[int], protocol: str = "replicated2k", watch: Watcher | None = None
+) -> State:
+    """`federated.loop.plain_mean` through secret shares, holding one state at a time."""
+    if not 2 <= len(weights) <= limits.CLIENTS:
+        raise InputError(f"A secure mean takes 2 to {limits.CLIENTS:,} clients, not {len(weights):,}.")
+    sums: dict[str, np.ndarray] = {}  # (party, share that it holds, entry)
+    forms: dict[str, tuple[torch.Size, torch.device]] = {}
+    samples = sum(weights)
+    for state, weight in zip(states, weights, strict=True):
+        for name, tensor in state.items():
+            values = (tensor if tensor.dtype == torch.float32 else tensor.double()).reshape(-1).numpy(force=True)
+            if name not in sums:
+                sums[name] = np.zeros((PARTIES, 2 if protocol == "replicated2k" else 1, len(values)), np.uint64)
+                forms[name] = tensor.shape, tensor.device
+            for start in range(0, len(values), _CHUNK):
+                dealt = deal(split(values[start : start + _CHUNK], weight / samples, name), protocol)
+                for own, received in zip(sums[name], dealt, strict=True):
+                    for total, share in zip(own, received, strict=True):
+                        total[start : start + _CHUNK] += share
+                if watch:
+                    watch(name, dealt[0])
+    return {
+        name: torch.from_numpy(decode(sums.pop(name)[:, 0].sum(0))).reshape(shape).to(device)
+        for name, (shape, device) in forms.items()
+    }

@@ -1,0 +1,119 @@
+"""Settings of a fleet that trains a classifier, and of the attack on its labels."""
+
+from dataclasses import dataclass
+
+from .. import limits
+from ..errors import InputError
+from .base import Settings, setting
+from .segmentation import Training
+
+PROTOCOLS = ("replicated2k", "semi2k")
+_PLAIN_RATES = {"adam": 0.001, "sgd": 0.05}
+_GUIDED_FACTOR = 4  # Guidance lies in 0..1 and mostly far below 1, so it needs a higher rate.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Common(Settings):
+    clients: int
+    optimiser: str
+    rounds: int
+    size: int | None = setting(
+        None, "Resize images to this many pixels a side. Without it: an .npz as it is, files at 32.", low=8, high=1024
+    )
+    per_round: int | None = setting(None, "Clients drawn for each round. Without it: all.", low=1)
+    epochs: int = setting(1, "Local epochs a round.", low=1, high=10_000)
+    batch_size: int = setting(32, "Images in a local batch.", low=1)
+    rate: float | None = setting(
+        None,
+        "The clients' rate. Without it: 0.001 for adam, 0.05 for sgd, and 4 times that if guided.",
+        above=0,
+        high=1e6,
+    )
+    explore_epochs: int = setting(1, "Epochs of exploration.", low=1, high=10_000)
+    explore_rate: float | None = setting(
+        None, "The explorers' rate. Without it: 0.001 for adam, 0.05 for sgd.", above=0, high=1e6
+    )
+    refresh: bool = setting(False, "Rebuild the guidance after each round from its clients. This defeats PPFLex.")
+    backend: str = setting("local", "Where PPFLex's three parties compute.", choices=("local",))
+    protocol: str = setting("replicated2k", "Replicated or additive shares.", choices=PROTOCOLS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_clients("per_round")
+
+    def _require_clients(self, name: str) -> None:
+        if (getattr(self, name) or 0) > self.clients:
+            raise InputError(f"{name} is {getattr(self, name)}, but there are only {self.clients} clients. Lower it.")
+
+    def _require_company(self, *names: str) -> None:
+        for name in ("clients", *names):
+            if getattr(self, name) == 1:
+                raise InputError(f"{name} must be at least 2 for ppflex: a mean over one client is that client's own.")
+
+    def training(self, guided: bool) -> Training:
+        rate = self.rate or _PLAIN_RATES[self.optimiser] * (_GUIDED_FACTOR if guided else 1)
+        return Training(epochs=self.epochs, batch_size=self.batch_size, optimiser=self.optimiser, rate=rate)
+
+    def exploration(self) -> Training:
+        rate = self.explore_rate or _PLAIN_RATES[self.optimiser]
+        return Training(epochs=self.explore_epochs, batch_size=self.batch_size, optimiser=self.optimiser, rate=rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet(_Common):
+    clients: int = setting(20, "Clients to split the data over.", low=1, high=limits.CLIENTS)
+    optimiser: str = setting("adam", "The clients' optimiser, made afresh each round.", choices=("sgd", "adam"))
+    rounds: int = setting(30, "Federated rounds.", low=1, high=1_000_000)
+    algorithm: str = setting("fedavg", "How to train.", choices=("fedavg", "fedlex", "ppflex"))
+    alpha: float = setting(0.5, "Dirichlet concentration: the lower, the more skewed.", low=1e-6, high=1e6)
+    explorers: int | None = setting(None, "Clients that explore. Without it: all.", low=1)
+    normalise: str | None = setting(
+        None,
+        "Who scales the guidance to 0..1. Without it: the server for fedlex, each client for ppflex.",
+        choices=("server", "client"),
+    )
+    server_momentum: float = setting(0.0, "The server's momentum.", low=0, high=0.999)
+    rate_decay: float = setting(1.0, "Multiplies the rate after each round.", above=0, high=1)
+    validation: float = setting(0.0, "Hold out this share of the training tracks, and score on it.", low=0, high=0.9)
+    every: int = setting(1, "Rounds between points of the accuracy curve.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_clients("explorers")
+        if self.refresh and self.algorithm == "fedavg":
+            raise InputError("refresh renews the guidance, and fedavg has none. Leave it out.")
+        if self.refresh and self.explorers not in (None, self.clients):
+            raise InputError("refresh uses the matrices of each round's clients, so all explore. Leave out explorers.")
+        if self.algorithm == "ppflex":
+            self._require_company("per_round", "explorers")
+            if self.normalise == "server":
+                raise InputError("normalise must be client for ppflex: its servers only add shares.")
+
+    def warnings(self) -> list[str]:
+        """What these settings give away although the servers see only shares."""
+        risks = {
+            "Refreshing opens the guidance over other clients each round, from which a server can solve for every "
+            "client's own matrix.": self.refresh,
+            "Each round's mean is opened. With sampled clients, a server that compares rounds can infer their labels.": (
+                self.per_round not in (None, self.clients)
+            ),
+            "A mean over two clients tells each of them the other's values.": (
+                2 in (self.clients, self.per_round, self.explorers)
+            ),
+        }
+        return [text for text, applies in risks.items() if applies and self.algorithm == "ppflex"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leak(_Common):
+    clients: int = setting(120, "Clients to simulate.", low=5, high=limits.CLIENTS)
+    optimiser: str = setting("sgd", "The clients' optimiser.", choices=("sgd", "adam"))
+    rounds: int = setting(1, "Rounds of PPFLex that its server watches after the exploration.", low=1, high=10_000)
+    classes_per_client: int | None = setting(None, "Classes that a client holds. Without it: 1 to 4, at random.", low=1)
+    alpha: float = setting(0.2, "Dirichlet concentration among a client's classes.", low=1e-6, high=1e6)
+    samples: int = setting(300, "Images for each client, repeated where a class has too few.", low=2, high=100_000)
+    ppflex: bool = setting(True, "Also attack what one of PPFLex's servers sees.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_company("per_round")

@@ -1,0 +1,102 @@
+"""`job = "train"` and `job = "labels"`."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...attacks.views import Features
+from ...data.folders import read_labelled
+from ...data.partitions import check_few_classes, check_partition
+from ...errors import InputError
+from ...federated.classification import classifier_task
+from ...federated.fleet import train_fleet
+from ...leakage import check_size, measure_leak
+from ...models import load_model
+from ...mpc.local import NOTICE
+from ...outputs import json_bytes
+from ...settings import Fleet, Leak
+from ...update import checkpoint_bytes
+from .base import Input, Job, Plan, Reader
+
+_INPUTS = dict.fromkeys(["data", "model"])
+
+
+def _plan(values: dict[str, Any], reader: Reader) -> tuple[Plan, nn.Module]:
+    path = None if values["data"] is None else reader.path("data", values["data"])
+
+    def read() -> Input:
+        try:
+            data = read_labelled(path, values["size"])
+        except InputError as error:
+            raise InputError(f"data: {error}") from error
+        return Input(data, data.digest())
+
+    def build() -> nn.Module:
+        model = load_model(str(reader.path("model", values["model"]))) if "model" in inputs else None
+        return classifier_task(inputs["data"].content, model, 0, "cpu").model
+
+    inputs = {"data": reader.once((path, values["size"]), read)} | reader.code(values, "model")
+    return Plan(values, inputs), reader.once(tuple(source.digest for source in inputs.values()), build)
+
+
+def _arguments(values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
+    return {"model": model, "seed": values["seed"], "device": device}
+
+
+def _result_file(result: dict[str, Any], values: dict[str, Any]) -> dict[str, bytes]:
+    return {
+        "result.json": json_bytes(result | {"settings": result["settings"] | {key: values[key] for key in _INPUTS}})
+    }
+
+
+class TrainJob(Job):
+    defaults = Fleet().flat() | _INPUTS
+    headlines = ("accuracy",)
+
+    def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
+        settings = Fleet().updated(values)
+        plan, _ = _plan(self.defaults | values | settings.flat(), reader)
+        data, share = plan.inputs["data"], settings.validation
+        samples = reader.once((data.digest, share), lambda: len(data.content.for_scoring(share)[0]))
+        check_partition(samples, settings.clients)
+        return plan
+
+    def warnings(self, values: dict[str, Any]) -> list[str]:
+        return [NOTICE, *Fleet().updated(values).warnings()] if values["algorithm"] == "ppflex" else []
+
+    def run(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> dict[str, bytes]:
+        result, state = train_fleet(inputs["data"], Fleet().updated(values), **_arguments(values, inputs, device))
+        return _result_file(result, values) | {"model.safetensors": checkpoint_bytes(state)}
+
+    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+        return {name: result[name] for name in ("accuracy", "images_processed")}
+
+
+class LabelsJob(Job):
+    defaults = Leak().flat() | _INPUTS
+    headlines = ("forest", "direct", "ppflex_forest", "ppflex_direct", "commonest_class")
+
+    def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
+        settings = Leak().updated(values)
+        plan, model = _plan(self.defaults | values | settings.flat(), reader)
+        data = plan.inputs["data"].content
+        check_few_classes(len(data.classes), settings.classes_per_client)
+        check_size(data, settings)
+        reader.once(("head", id(model)), lambda: Features(model, len(data.classes), 0, 0))
+        return plan
+
+    def run(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> dict[str, bytes]:
+        result = measure_leak(inputs["data"], Leak().updated(values), **_arguments(values, inputs, device))
+        return _result_file(result, values)
+
+    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+        plain, *hidden = result["views"]
+        best = {f"ppflex_{name}": max((view[name] for view in hidden), default=None) for name in ("forest", "direct")}
+        seen = {name: plain[name] for name in ("forest", "forest_80_20", "direct")}
+        return seen | best | {"commonest_class": result["commonest_class"]}
