@@ -33,19 +33,20 @@ def _unit(value: Tensor) -> Tensor:
     return value / value.norm().clamp_min(1e-30)
 
 
-def centred(target: State, expected: list[State]) -> State:
-    """The target without, in each layer, the direction that all classes share.
+def centred(target: State, expected: list[State], share: float) -> State:
+    """The target less, in each layer, a share of its part along the direction that all classes have in common.
 
     That direction says how far training has come and not what the client holds, and it is most of an update.
     """
     result = {}
     for name, value in target.items():
         common = _unit(torch.stack([_unit(gradient[name]) for gradient in expected]).sum(0))
-        result[name] = value - (value * common).sum() * common if value.numel() > 1 else value
+        result[name] = value - share * (value * common).sum() * common if value.numel() > 1 else value
     return result
 
 
 def resemblance(target: State, expected: State) -> float:
-    """The cosine between the two in each layer, averaged with the target's squared lengths as weights."""
-    total = sum(value.double().norm() * (value * _unit(expected[name])).sum() for name, value in target.items())
-    return float(total / sum(value.double().square().sum() for value in target.values()))
+    """The mean cosine over the layers. Each counts by the root of its size, as a small one can agree by chance."""
+    cosines = torch.stack([(_unit(value) * _unit(expected[name])).sum() for name, value in target.items()])
+    weights = cosines.new_tensor([value.numel() for value in target.values()]).sqrt()
+    return float(cosines @ weights / weights.sum())

@@ -60,9 +60,9 @@ class Inversion(Settings):
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
-    jitter: float = setting(0.06, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
-    centre: bool = setting(True, "Match only what sets the update apart from the other classes' gradients.")
-    layer_power: float = setting(2.0, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
+    jitter: float = setting(0.1, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
+    centre: float = setting(0.85, "How much of the direction that all classes share to take out.", low=0, high=1)
+    layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
     blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
     morphology: int = setting(3, "Side of the opening and closing; odd.", low=1, high=99)
     term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")
@@ -101,6 +101,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         **{"algorithm": "fedavg", "rounds": 200, "epochs": 2, "batch_size": 10, "rate": 0.01},
         **{"per_class": 50, "iterations": 4000, "alpha": 0.5, "lambda_tv": 0.001, "lambda_dummy": 0},
         **{"assumed_rate": 0.01, "step_size": 0.01, "blur": 5, "morphology": 3},
-        **{"start": "random", "jitter": 0, "centre": False, "layer_power": 0},
+        **{"start": "random", "jitter": 0, "centre": 0, "layer_power": 0},
     }
 }

@@ -1,0 +1,192 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from pyfedpriv import ComputationError, InputError, Inversion, Task, Update
+from pyfedpriv.attacks.descent import descend, starting_images
+from pyfedpriv.attacks.engines.base import Engine, Step
+from pyfedpriv.attacks.engines.chunks import Chunked, chunk_size
+from pyfedpriv.attacks.engines.five_pass import FivePass
+from pyfedpriv.attacks.engines.reference import Reference
+from pyfedpriv.attacks.engines.selection import choose_engine, disagreement
+from pyfedpriv.attacks.engines.vmapped import Vmapped
+from pyfedpriv.attacks.objective import build_objective
+from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
+from pyfedpriv.update import snapshot
+
+
+def around(*layers):
+    return nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), *layers, nn.Conv2d(4, 1, 1))
+
+
+class Scaled(nn.Module):
+    """Uses a parameter outside any layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(4, 1, 1) + 0.5)
+
+    def forward(self, x):
+        return (x * self.scale).tanh()
+
+
+class MixesTheBatch(nn.Module):
+    def forward(self, x):
+        return (5 * (x - x.mean((0, 2, 3), keepdim=True)) / x.std((0, 2, 3), keepdim=True) + x.mean(0)).tanh()
+
+
+class AsksTheHost(Scaled):
+    def forward(self, x):
+        return super().forward(x) if x.sum().item() != 0 else x
+
+
+def frozen():
+    model = around(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1), nn.Tanh())
+    model[0].requires_grad_(False)
+    return model
+
+
+def tied():
+    layer = nn.Conv2d(4, 4, 3, padding=1)
+    return around(layer, nn.SiLU(), layer, nn.Dropout2d(0.5), nn.ReLU(True))
+
+
+MODELS = {
+    "unet": lambda: UNet(4, 2),
+    "group norm": lambda: UNet(4, 2, "group"),
+    "residual": lambda: ResidualSegmenter(4, 2),
+    "dilated": lambda: around(nn.Conv2d(4, 4, 3, padding="same", dilation=2, groups=2), nn.LeakyReLU(0.1), nn.PReLU(4)),
+    "instance norm": lambda: around(nn.InstanceNorm2d(4, affine=True), nn.GELU(), nn.MaxPool2d(3, 1, 1)),
+    "layer norm": lambda: around(nn.LayerNorm(22), nn.Linear(22, 22), nn.ReLU6()),
+    "frozen": frozen,
+    "tied": tied,
+}
+
+
+def problem(build, device="cpu", term=None, count=5, **settings):
+    torch.manual_seed(0)
+    model, shape = build(), (1, 18, 22)
+    images, masks = torch.rand(count, *shape), (torch.rand(count, *shape) > 0.5).float()
+    client = copy.deepcopy(model)
+    Task(client, shape).loss(client(0.3 * images + 0.4 * masks), masks).backward()
+    torch.optim.SGD(client.parameters(), 0.05).step()
+    images, masks = images.to(device), masks.flip(0).to(device)
+    update = Update(snapshot(model), snapshot(client))
+    return build_objective(Task(model, shape), update, Inversion(**settings), images[:1], masks[:1], term), images, masks
+
+
+def assert_agrees(found, expected):
+    assert [disagreement(*pair) for pair in zip(found.gradient, expected.gradient, strict=True)] == [None] * len(found.loss)
+    torch.testing.assert_close(found.loss, expected.loss, rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", [FivePass, Vmapped])
+@pytest.mark.parametrize("model", MODELS)
+def test_engine_matches_the_reference(engine, model, device):
+    objective, images, masks = problem(MODELS[model], device)
+    assert_agrees(engine(objective)(images, masks), Reference(objective)(images, masks))
+
+
+@pytest.mark.parametrize("engine", [FivePass, Vmapped])
+@pytest.mark.parametrize("settings", [{"alpha": 1}, {"alpha": 0, "layer_power": 0}, {"lambda_dummy": 5}])
+def test_every_term_of_the_loss(engine, settings, device):
+    def term(images, masks, logits):
+        return (images * logits).square().mean((1, 2, 3))
+
+    objective, images, masks = problem(MODELS["unet"], device, term if "lambda_dummy" in settings else None, **settings)
+    assert_agrees(engine(objective)(images, masks), Reference(objective)(images, masks))
+
+
+@pytest.mark.parametrize("most", [1, 2, 3, 7])
+def test_a_gradient_does_not_depend_on_its_batch(most, device):
+    objective, images, masks = problem(MODELS["unet"], device, count=7)
+    assert_agrees(Chunked(FivePass(objective), most)(images, masks), Reference(objective)(images, masks))
+
+
+def test_it_still_agrees_late_in_an_inversion(trained, priors):
+    task, updates = trained
+    pixels = priors["metal"].pixels[:4]
+    masks, images = torch.from_numpy(pixels)[:, None].float(), starting_images(pixels, task.image_shape, "random", 0)
+    objective = build_objective(task, updates[1], Inversion(), images[:1], masks[:1])
+    steps = descend(FivePass(objective), images, masks, Inversion(jitter=0, step_size=0.04), 0)
+    losses = [next(steps) for _ in range(100)]
+    assert (losses[-1] < losses[0]).all()
+    assert_agrees(FivePass(objective)(images, masks), Reference(objective)(images, masks))
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "passed_over"),
+    [
+        (nn.ReLU, "five-pass", []),
+        (Scaled, "vmap", ["five-pass"]),
+        (MixesTheBatch, "vmap", ["five-pass"]),
+        (AsksTheHost, "reference", ["five-pass", "vmap"]),
+    ],
+)
+def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over):
+    objective, images, masks = problem(lambda: around(layer()))
+    engine, reasons = choose_engine(objective, images, masks)
+    assert (engine.engine.name, list(reasons)) == (name, passed_over)
+    assert_agrees(engine(images, masks), Reference(objective)(images, masks))
+
+
+def test_an_engine_that_was_asked_for_is_not_replaced():
+    with pytest.raises(InputError, match="five-pass engine cannot run this model: .*parameter is used in mul"):
+        choose_engine(*problem(lambda: around(Scaled()), engine="five-pass"))
+
+
+def test_chunks_follow_the_memory_budget(device):
+    sizes = []
+    for memory in (1e-6, 0.002, 0.02):
+        objective, images, _ = problem(MODELS["unet"], device, memory=memory)
+        sizes.append(chunk_size(FivePass(objective), images[:1]))
+    assert 1 == sizes[0] < sizes[1] < sizes[2]
+
+
+class Cramped(Engine):
+    def __init__(self, room):
+        self.room = room
+
+    def __call__(self, images, masks):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError
+        return Step(images.sum((1, 2, 3)), images)
+
+
+def test_running_out_of_memory_shrinks_the_chunk():
+    images, engine = torch.rand(20, 1, 2, 2), Chunked(Cramped(3), 20)
+    assert torch.equal(engine(images, images).gradient, images)
+    assert engine.most <= 3
+    with pytest.raises(ComputationError, match="One prior does not fit"):
+        Chunked(Cramped(0), 20)(images, images)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_really_runs_out_goes_on():
+    objective, images, masks = problem(lambda: UNet(32, 2), "cuda", count=4)
+    expected, engine = Reference(objective)(images, masks), Chunked(FivePass(objective), 4000)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
+    try:
+        found = engine(images.repeat(1000, 1, 1, 1), masks.repeat(1000, 1, 1, 1))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert engine.most < 4000
+    assert_agrees(Step(found.loss[-4:], found.gradient[-4:]), expected)
+
+
+@pytest.mark.gpu
+def test_a_gpu_replays_a_graph_and_never_waits():
+    objective, images, masks = problem(MODELS["unet"], "cuda")
+    engine, _ = choose_engine(objective, images, masks)
+    assert engine.engine.name == "five-pass with CUDA graphs"
+    steps = descend(engine, images, masks, Inversion(), 0)
+    next(steps)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        next(steps)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_agrees(engine(images, masks), Reference(objective)(images, masks))

@@ -1,0 +1,97 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import pyfedpriv
+from pyfedpriv import InputError, Inversion, Update
+from pyfedpriv.attacks import stopping
+from pyfedpriv.attacks.descent import starting_images
+from pyfedpriv.attacks.expected import centred
+from pyfedpriv.attacks.objective import matching_loss, total_variation
+from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.experiment import as_noise, attack_client, train_clients
+from pyfedpriv.settings import Experiment
+
+QUICK = {"per_class": 3, "iterations": 3}
+
+
+def test_the_losses_on_values_worked_by_hand():
+    gradients, targets = [torch.tensor([3.0, 4]), torch.zeros(1)], [torch.tensor([4.0, 3]), torch.tensor([2.0])]
+    expected = 0.25 * (1 + 4) + 0.75 * (1 / 25 + 2 * 1)
+    assert matching_loss(gradients, targets, 0.25, torch.tensor([1.0, 2])).item() == pytest.approx(expected)
+    assert total_variation(torch.tensor([[[[0.0, 1], [0, 3]]]])).item() == (1 + 3 + 0 + 2) / 4
+
+
+def test_centring_removes_what_the_classes_share():
+    classes = [{"w": torch.tensor([2.0, 0])}, {"w": torch.tensor([0.0, 9])}]
+    torch.testing.assert_close(centred({"w": torch.tensor([3.0, 1])}, classes, 1)["w"], torch.tensor([1.0, -1]))
+
+
+def test_a_start_depends_on_the_seed_and_its_mask_alone(priors):
+    masks, shape = priors["metal"].pixels, (1, 24, 24)
+    together = starting_images(masks, shape, "random", 1)
+    assert torch.equal(starting_images(masks[[5, 2]], shape, "random", 1), together[[5, 2]])
+    assert not torch.equal(together[0], together[1])
+    assert not torch.equal(together, starting_images(masks, shape, "random", 2))
+    assert starting_images(masks, shape, "grey", 1).unique().numel() == 1
+
+
+def test_a_reconstruction_does_not_depend_on_its_company(trained, priors):
+    few, many = (
+        pyfedpriv.attack(trained[0], trained[1][0], priors, Inversion(per_class=n, iterations=3)).reconstruction.images
+        for n in (2, 5)
+    )
+    assert np.abs(few - many[[0, 1, 5, 6]]).mean() < 1e-4
+
+
+def test_an_attack_repeats_and_leaves_the_caller_alone(trained, priors, capfd, device):
+    task, (update, _) = trained
+    weights, random = copy.deepcopy(task.model.state_dict()), torch.get_rng_state()
+    with torch.no_grad():
+        first, second = (pyfedpriv.attack(task, update, priors, Inversion(**QUICK), device=device) for _ in range(2))
+    assert np.abs(first.reconstruction.images - second.reconstruction.images).mean() <= 1e-4 * (device.type == "cuda")
+    assert first.reconstruction.iterations == 3
+    assert first.metrics is None
+    torch.testing.assert_close(task.model.state_dict(), weights, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_only_some_tensors_may_be_sent(trained, priors):
+    task, (update, _) = trained
+    part = Update(update.before, {name: value for name, value in update.sent.items() if name.startswith("merge")})
+    assert pyfedpriv.attack(task, part, priors, Inversion(**QUICK)).reconstruction.images.std() > 0.005
+    with pytest.raises(InputError, match="at least two"):
+        pyfedpriv.attack(task, part, {"metal": priors["metal"]})
+
+
+def test_stopping_waits_for_the_scores_to_settle():
+    scores = np.linspace(0, 1, 10)
+    assert not stopping.settled([scores])
+    assert not stopping.settled([scores, scores[::-1]])
+    assert stopping.settled([scores[::-1], scores, scores + 0.01])
+
+
+@pytest.fixture(scope="module")
+def federation():
+    priors, settings = synthetic_priors(40, 48), Experiment().updated({"rounds": 30, "depth": 2, "per_class": 10})
+    return priors, settings, *train_clients(priors, settings.simulation)
+
+
+@pytest.mark.parametrize("client", [0, 1])
+def test_it_names_the_layer_in_both_directions(federation, client):
+    priors, settings, task, updates = federation
+    result = attack_client(task, updates[client], priors, settings)
+    assert [name for name, verdict in result.verdicts.items() if verdict == "present"] == [list(priors)[client]]
+    assert result.metrics["auc"] > 0.9
+    assert result.reconstruction.iterations < 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_is_undecided(federation, seed):
+    priors, settings, task, updates = federation
+    result = attack_client(task, as_noise(updates[seed % 2], seed), priors, settings.updated({"iterations": 2}))
+    assert set(result.verdicts.values()) == {"undecided"}
+    assert "does not resemble" in result.summary

@@ -1,0 +1,67 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+from click.testing import CliRunner
+
+from pyfedpriv.cli import main
+from pyfedpriv.data.masks import write_masks
+from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.experiment import train_clients
+from pyfedpriv.settings import Simulation
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def priors():
+    return synthetic_priors(16, 24)
+
+
+@pytest.fixture(scope="session")
+def priors_folder(priors, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("priors")
+    for name, masks in priors.items():
+        write_masks(masks, folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(priors):
+    """A small task, and each client's update."""
+    return train_clients(priors, Simulation().updated({"width": 4, "depth": 2, "rounds": 3}))
+
+
+class Command:
+    def __call__(self, *arguments, code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    def fails(self, *arguments, saying, code=2):
+        result = self(*arguments, code=code)
+        assert result.stderr.count("Error:") == 1
+        assert saying in result.stderr.partition("Error:")[2]
+        assert "TRACEBACK" not in result.output.upper()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """The command line, run in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return Command()

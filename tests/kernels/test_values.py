@@ -1,0 +1,57 @@
+"""Triton's kernels (on a GPU, or else interpreted) and numba's, against plain torch."""
+
+from importlib import import_module
+
+import pytest
+import torch
+
+from pyfedpriv.attacks import fused
+from pyfedpriv.attacks.objective import layer_weights, matching_loss, total_variation
+
+
+@pytest.fixture(params=["kernels", "attacks.cpu"])
+def place(request, monkeypatch):
+    if request.param == "kernels":
+        pytest.importorskip("triton", reason="Triton exists only for Linux")
+    monkeypatch.setattr(fused, "_kernels", lambda operation, _: import_module(f"pyfedpriv.{request.param}.{operation}"))
+    torch.manual_seed(0)
+    return "cuda" if request.param == "kernels" and torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.parametrize("alpha", [0, 0.5, 1])
+@pytest.mark.parametrize("sizes", [[1, 1, 1], [3, 2048, 2049, 1], [4095, 7, 6145, 130]])
+def test_matching_loss_and_gradient(place, sizes, alpha):
+    targets = [torch.randn(size, device=place) * 10.0**-i for i, size in enumerate(sizes)]
+    rows = torch.randn(3, sum(sizes), device=place)
+    targets[1].zero_()
+    rows[0, : sizes[0]] = rows[1] = 0
+    weights = layer_weights(targets, 0.5) + 0.5
+    plain = rows.double().requires_grad_()
+    losses = torch.stack([matching_loss(row.split(sizes), [t.double() for t in targets], alpha, weights) for row in plain])
+    (expected,) = torch.autograd.grad(losses.sum(), plain)
+
+    matching, origin, moved = fused.Matching(targets, alpha, weights), torch.randn_like(rows[0]), rows.clone()
+    match = matching.measure(rows)
+    matching.differentiate(rows, match.factors)
+    matching.differentiate(moved, match.factors, origin)
+    torch.testing.assert_close(match.loss, losses.float(), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(rows, expected.float(), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(moved, rows + origin)
+
+
+def test_a_layer_with_more_blocks_than_one_pass_sums(place):
+    target, rows = torch.randn(600, device=place), torch.randn(1, 600, device=place)
+    module = fused._kernels("matching", target)
+    passes = module.LayerPasses(target, [600], **({"block": 2} if hasattr(module, "PARTIALS") else {}))
+    expected = torch.stack([rows.square().sum(), (rows * target).sum(), (rows - target).square().sum()])
+    torch.testing.assert_close(passes.sums(rows)[0, 0].float(), expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 9), (2, 3, 7, 1), (3, 2, 33, 31), (1, 1, 32, 32)])
+def test_total_variation_and_gradient(place, shape):
+    images = (torch.rand(shape, device=place) * 4).round() / 4  # With ties, whose derivative is zero.
+    gradient, plain = torch.randn_like(images), images.clone().requires_grad_()
+    losses = 0.7 * total_variation(plain)
+    expected = gradient + torch.autograd.grad(losses.sum(), plain)[0]
+    torch.testing.assert_close(fused.add_total_variation(images, gradient, 0.7), losses)
+    torch.testing.assert_close(gradient, expected)
