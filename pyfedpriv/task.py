@@ -39,7 +39,15 @@ class Task:
         inputs = self.transform(images)
         if weights is None:
             return self.select(self.model(inputs))
-        return self.select(torch.func.functional_call(self.model, weights, (inputs,)))
+        # Tied by hand: torch's own tying never puts back the parameters of a module that is registered twice.
+        given = {id(self.model.get_parameter(name)): value for name, value in weights.items()}
+        everywhere = {
+            name: given[id(value)]
+            for prefix, module in self.model.named_modules()
+            for name, value in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if id(value) in given
+        }
+        return self.select(torch.func.functional_call(self.model, everywhere, (inputs,), tie_weights=False))
 
 
 def _try_model(task: Task, batch: int, fits: Callable[[torch.Size], bool], wanted: str) -> None:

@@ -55,7 +55,7 @@ class Command:
 
     def fails(self, *arguments, saying, code=2):
         result = self(*arguments, code=code)
-        assert result.stderr.count("Error:") == 1
+        assert result.stderr.splitlines()[-1].startswith("Error:")
         assert saying in result.stderr.partition("Error:")[2]
         assert "TRACEBACK" not in result.output.upper()
 

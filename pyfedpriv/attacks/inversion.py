@@ -68,7 +68,9 @@ def prepare(
     if not np.isfinite(list(resemblances.values())).all():
         raise ComputationError("The model's gradient at the starting weights is not finite. Check the checkpoints.")
     if settings.centre:
-        objective = dataclasses.replace(objective, target=centred(objective.target, list(expected.values()), settings.centre))
+        objective = dataclasses.replace(
+            objective, target=centred(objective.target, list(expected.values()), settings.centre)
+        )
     return objective, resemblances
 
 

@@ -42,7 +42,9 @@ def test_convolution_with_weights_per_prior(channels, size, kernel, stride, padd
         lambda x, w, b: convolve(x, w, b, stride, padding, dilation, 1, extra),
         lambda *inputs: torch.stack([one(*own) for own in zip(*inputs, strict=True)]),
         *randoms(
-            (priors, channels[0], *size), (priors, *channels[:: 1 if transposed else -1], *kernel), (priors, channels[1])
+            (priors, channels[0], *size),
+            (priors, *channels[:: 1 if transposed else -1], *kernel),
+            (priors, channels[1]),
         ),
     )
 

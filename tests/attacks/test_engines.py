@@ -49,8 +49,9 @@ def frozen():
 
 
 def tied():
-    layer = nn.Conv2d(4, 4, 3, padding=1)
-    return around(layer, nn.SiLU(), layer, nn.Dropout2d(0.5), nn.ReLU(True))
+    layer, twin = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+    twin.weight = layer.weight
+    return around(layer, nn.SiLU(), layer, twin, nn.Dropout2d(0.5), nn.ReLU(True))
 
 
 MODELS = {
@@ -74,11 +75,17 @@ def problem(build, device="cpu", term=None, count=5, **settings):
     torch.optim.SGD(client.parameters(), 0.05).step()
     images, masks = images.to(device), masks.flip(0).to(device)
     update = Update(snapshot(model), snapshot(client))
-    return build_objective(Task(model, shape), update, Inversion(**settings), images[:1], masks[:1], term), images, masks
+    return (
+        build_objective(Task(model, shape), update, Inversion(**settings), images[:1], masks[:1], term),
+        images,
+        masks,
+    )
 
 
 def assert_agrees(found, expected):
-    assert [disagreement(*pair) for pair in zip(found.gradient, expected.gradient, strict=True)] == [None] * len(found.loss)
+    assert [disagreement(*pair) for pair in zip(found.gradient, expected.gradient, strict=True)] == [None] * len(
+        found.loss
+    )
     torch.testing.assert_close(found.loss, expected.loss, rtol=2e-3, atol=1e-4)
 
 

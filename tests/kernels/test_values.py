@@ -27,7 +27,9 @@ def test_matching_loss_and_gradient(place, sizes, alpha):
     rows[0, : sizes[0]] = rows[1] = 0
     weights = layer_weights(targets, 0.5) + 0.5
     plain = rows.double().requires_grad_()
-    losses = torch.stack([matching_loss(row.split(sizes), [t.double() for t in targets], alpha, weights) for row in plain])
+    losses = torch.stack(
+        [matching_loss(row.split(sizes), [t.double() for t in targets], alpha, weights) for row in plain]
+    )
     (expected,) = torch.autograd.grad(losses.sum(), plain)
 
     matching, origin, moved = fused.Matching(targets, alpha, weights), torch.randn_like(rows[0]), rows.clone()

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pyfedpriv.attacks.labels import forest_guesses
+from pyfedpriv.attacks.views import solved
+from pyfedpriv.data.signs import synthetic_signs
+from pyfedpriv.federated import fleet, guidance
+from pyfedpriv.leakage import measure_leak
+from pyfedpriv.settings import Fleet, Leak
+
+DATA = synthetic_signs(8, 30)
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.ReLU(), nn.Linear(16, 12))
+
+
+def leak(**settings):
+    result = measure_leak(DATA, Leak(clients=60, samples=64, **settings), model=model())
+    return {view["view"]: view for view in result["views"]}, result["commonest_class"]
+
+
+def test_fedlex_leaks_and_ppflex_does_not():
+    views, guessing = leak()
+    plain = views.pop("matrices")
+    assert plain["direct"] >= 0.9
+    assert plain["forest"] >= 0.6
+    for name in ("opened guidance", "opened means"):
+        assert max(views[name]["direct"], views[name]["forest"]) <= guessing
+    for name in ("guidance shares", "update shares"):  # Not seeded. By chance, 0.4 is rarer than one in a billion.
+        assert max(views[name]["direct"], views[name]["forest"]) < 0.4
+
+
+def test_refreshing_reopens_the_leak():
+    views, _ = leak(refresh=True, per_round=6, rounds=80)
+    assert views["opened guidance"]["direct"] >= 0.85
+
+
+def test_the_forest_never_trains_on_the_client_it_guesses():
+    labels = np.arange(20)
+    guesses, held_out = forest_guesses(labels[:, None].astype(np.float32), labels, 0)
+    assert not (guesses == labels).any()
+    assert len(held_out) == 4
+
+
+@pytest.mark.parametrize("refresh", [True, False])
+def test_the_refreshing_schedule_gives_the_matrices_back(refresh, monkeypatch):
+    secrets, groups, opened = [], [], []
+
+    def explore(*arguments):
+        secrets.append(guidance.explore(*arguments))
+        return secrets[-1]
+
+    def combined(matrices, *arguments, **keywords):
+        matrices = list(matrices)
+        groups.append([i for i, secret in enumerate(secrets) if any(secret is matrix for matrix in matrices)])
+        opened.append(guidance.combined(matrices, *arguments, **keywords))
+        return opened[-1]
+
+    def rows(matrices):
+        return np.stack([torch.cat([value.flatten() for value in matrix.values()]) for matrix in matrices])
+
+    monkeypatch.setattr(fleet, "explore", explore)
+    monkeypatch.setattr(fleet, "combined", combined)
+    fleet.train_fleet(DATA, Fleet(algorithm="ppflex", per_round=4, rounds=40, refresh=refresh, every=99), model=model())
+    error = np.abs(solved(rows(opened), groups, 20) - rows(map(guidance.normalised, secrets))).max()
+    if refresh:
+        assert error < 1e-5
+    else:
+        assert groups == [list(range(20))]
+        assert error > 0.5

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pyfedpriv.sweep.driver import plan_sweep
+from pyfedpriv.sweep.tables import Mean, csv_bytes
+
+EXAMPLES = Path(__file__).parents[2]
+
+
+def keys():
+    points = plan_sweep(Path("sweep.toml")).points
+    return {point.key for point in points}, {point.shared_key for point in points}
+
+
+@pytest.mark.parametrize(
+    ("tail", "saying"),
+    [
+        ("[grid]\nlambda_dumy = [0]", "no key 'lambda_dumy' in [grid]. Did you mean lambda_dummy?"),
+        ("aplha = 1", "Did you mean alpha?"),
+        ("[gird]\nalpha = [1]", "Did you mean grid?"),
+        ("[[cases]]\nwidht = 2", "in [[cases]]"),
+        ("[grid]\nalpha = [0.5, 1.5]", "alpha must be at most 1"),
+        ("[grid]\nalpha = 0.5", "alpha must be a list"),
+        ("[grid]\nalpha = []", "alpha must be a list"),
+        ("[grid]\nalpha = [1, 1.0]", "alpha lists 1.0 twice"),
+        ("[grid]\nwidth = [2]", "width is in [grid] and is also"),
+        ("[grid]\nseed = [1]", "seeds = [0, 1, 2]"),
+        ("blur = true", "blur must be a whole number"),
+        ("client = 'poly'", "client must be a number or 'diffusion' or 'metal'"),
+        ("client = 2", "no client 2"),
+        ("preset = 'papr'", "preset must be one of"),
+        ("term = 'none.py:f'", "term: none.py does not exist"),
+        ("[[cases]]\npriors = 'nowhere'", "priors: nowhere is not a folder"),
+        ("[[cases]]\ndepth = 5", "depth, size: The model cannot take"),
+        ("alpha = ", "not valid TOML"),
+        (f"[grid]\nepochs = {[*range(1, 101)]}\nimages = {[*range(1, 101)]}", "2 seeds x 100 epochs x 100 images"),
+    ],
+)
+def test_a_bad_file_is_refused_before_any_work(cli, sweeps, tail, saying):
+    sweeps.write(tail)
+    cli.fails("sweep", "sweep.toml", "--out", "out", saying=saying)
+    assert not Path("out").exists()
+
+
+def test_only_the_meaning_of_a_file_decides_its_points(sweeps):
+    sweeps.write()
+    points, federations = keys()
+    assert (len(points), len(federations)) == (12, 2)
+    sweeps.write("alpha = 0.5\nterm = false\n[grid]\nlambda_dummy = [5.0, 1, 0]\nclient = [0, 1]  # é\n")
+    Path("sweep.toml").write_bytes(b"\xef\xbb\xbf" + Path("sweep.toml").read_bytes().replace(b"\n", b"\r\n"))
+    assert keys() == (points, federations)
+
+
+def test_whatever_changes_a_result_changes_its_key(sweeps):
+    Path("idea.py").write_text("def term(*arguments):\n    import helper\n")
+    Path("helper.py").write_text("a = 1")
+    sweeps.write("term = 'idea.py:term'")
+    earlier = keys()
+    for change, retrains in [
+        (lambda: Path("helper.py").write_text("a = 2"), False),
+        (lambda: sweeps.write("term = 'idea.py:term'\nalpha = 0.4"), False),
+        (lambda: sweeps.write("term = 'idea.py:term'\nalpha = 0.4\ndwell = 5"), True),
+        (lambda: Image.new("L", (24, 24), 255).save("scll/metal/CELL000.png"), True),
+    ]:
+        change()
+        now = keys()
+        assert not now[0] & earlier[0]
+        assert now[1].isdisjoint(earlier[1]) == retrains
+        earlier = now
+
+
+@pytest.mark.parametrize(
+    "path", [*EXAMPLES.glob("examples/**/*.toml"), *EXAMPLES.glob("benchmarks/*.toml")], ids=lambda p: p.name
+)
+def test_the_shipped_files_hold_valid_settings(path):
+    from pyfedpriv.settings import Experiment, Fleet, Leak
+    from pyfedpriv.sweep.grid import read_grid
+    from pyfedpriv.sweep.jobs import JOBS
+    from pyfedpriv.sweep.jobs.base import resolved
+
+    grid = read_grid(path)
+    grid.require_keys(JOBS[grid.job].defaults)
+    defaults = {"attack": Experiment, "train": Fleet, "labels": Leak}[grid.job]()
+    assert len({resolved(defaults, values) for _, values in grid.points()}) > 1
+
+
+def test_intervals_are_students():
+    assert Mean.of([1, 2, 3]).margin == pytest.approx(4.303 / 3**0.5, abs=1e-3)
+    assert Mean.of([1]).margin is None
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    assert csv_bytes([{"a": "=1+1", "b": -1, "c": "x,y"}]) == b'a,b,c\r\n\'=1+1,-1,"x,y"\r\n'
