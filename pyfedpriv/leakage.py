@@ -29,7 +29,7 @@ _SERVER_FEATURES = 2**16
 
 
 class _Party:
-    """One of PPFLex's servers. Of each client's latest input it keeps the sum of its shares, the most it can combine."""
+    """One of PPFLex's servers. Of each latest input it keeps the sum of its shares, the most it can combine."""
 
     def __init__(self, protocol: str, features: Features) -> None:
         self._protocol, self._features = protocol, features

@@ -42,7 +42,7 @@ def _membership(groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
 
 
 def solved(means: np.ndarray, groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
-    """Each client's own values from means over known groups, by least squares. Enough different groups give them all."""
+    """Each client's own values from means over known groups, by least squares. Enough groups give them all."""
     membership = _membership(groups, clients)
     return (np.linalg.pinv(membership / membership.sum(1, keepdims=True)).round(10) @ means).astype(np.float32)
 

@@ -33,7 +33,7 @@ class Split:
         return Split(self.images[chosen], self.labels[chosen], self.tracks[chosen])
 
     def parted(self, share: float) -> tuple["Split", "Split"]:
-        """The rest, and that share of each class's tracks. Frames of one track are near copies, so they stay together."""
+        """The rest, and that share of each class's tracks. A track's frames are near copies, so they stay together."""
         held = np.zeros(len(self), bool)
         for label in np.unique(self.labels).tolist():
             own = self.labels == label
@@ -79,7 +79,7 @@ def require_room(source: Path, count: int) -> None:
 
 
 def labelled(source: Path, splits: Sequence[Split]) -> Labelled:
-    """Number the classes of the training split and any test split, whose labels are still names, in their order."""
+    """Number the classes of the training split and any test split, whose labels are still names, in order."""
     names = [
         [str(int(name)) if name.isdecimal() else name for name in map(str, split.labels.tolist())] for split in splits
     ]

@@ -35,7 +35,7 @@ def train_fleet(
     saved: Path | None = None,
     progress: Progress = silent,
 ) -> tuple[dict[str, Any], State]:
-    """The contents of `result.json`, and the final weights. It resumes from the file `saved`, and keeps that current."""
+    """The contents of `result.json`, and the final weights. It resumes from the file `saved`, and updates it."""
     train, test, scored_on = data.for_scoring(settings.validation)
     parts = dirichlet_partition(train.labels, settings.clients, settings.alpha, stream(seed, "partition"))
     task, guided = classifier_task(data, model, seed, device), settings.algorithm != "fedavg"

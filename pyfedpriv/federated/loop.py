@@ -13,7 +13,6 @@ from ..task import Task
 from ..update import State, Update, listing, snapshot
 from .local import Client, train_locally
 
-
 Aggregator = Callable[[Iterable[State], Sequence[int]], State]
 """Takes the clients' tensors and weights to their mean, in float64."""
 

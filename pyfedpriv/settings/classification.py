@@ -94,7 +94,7 @@ class Fleet(_Common):
         risks = {
             "Refreshing opens the guidance over other clients each round, from which a server can solve for every "
             "client's own matrix.": self.refresh,
-            "Each round's mean is opened. With sampled clients, a server that compares rounds can infer their labels.": (
+            "Each round's mean is opened. With sampled clients, a server can infer labels by comparing rounds.": (
                 self.per_round not in (None, self.clients)
             ),
             "A mean over two clients tells each of them the other's values.": (

@@ -140,7 +140,7 @@ def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over):
 
 
 def test_an_engine_that_was_asked_for_is_not_replaced():
-    with pytest.raises(InputError, match="five-pass engine cannot run this model: .*parameter is used in mul"):
+    with pytest.raises(InputError, match=r"five-pass engine cannot run this model: .*parameter is used in mul"):
         choose_engine(*problem(lambda: around(Scaled()), engine="five-pass"))
 
 

@@ -15,10 +15,9 @@ POINTERS = {
 
 
 def compile_all(capability):
+    from pyfedpriv.kernels import matching, total_variation
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
-
-    from pyfedpriv.kernels import matching, total_variation
 
     for kernel, constants, types in [
         (matching._block_sums, {"BLOCK": matching.BLOCK}, {}),

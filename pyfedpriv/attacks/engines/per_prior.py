@@ -117,7 +117,8 @@ class PerPrior(TorchFunctionMode):
         return self.group_norm(input, input.shape[1], weight, bias, eps)
 
     def instance_norm(self, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any) -> Tensor:
-        return self.batch_norm(input, *args, **kwargs | {"training": use_input_stats})
+        kwargs["training"] = use_input_stats
+        return self.batch_norm(input, *args, **kwargs)
 
     def layer_norm(
         self,
