@@ -31,7 +31,7 @@ def main(folder: Path, name: str) -> None:
     priors, settings, device = read_priors(folder), Experiment(), choose_device(name)
     inversion = settings.inversion
     runs: dict[str, list[dict[str, Any]]] = {label: [] for label in priors}
-    for seed in range(3):
+    for seed in (3, 4, 5):
         task, updates = train_clients(priors, settings.simulation, seed=seed, device=device)
         kept = {label: masks.shuffled(seed, "priors") for label, masks in split_classes(priors, seed)[1].items()}
         for label, update in zip(priors, updates, strict=True):

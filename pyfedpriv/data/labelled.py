@@ -74,7 +74,7 @@ def resized(image: np.ndarray, size: int) -> np.ndarray:
 def require_room(source: Path, count: int) -> None:
     if count > limits.DATA_BYTES:
         raise InputError(
-            f"{source} unpacks to {count:,} bytes, past the limit of {limits.DATA_BYTES:,}. Use fewer or smaller images."
+            f"{source} unpacks to {count:,} bytes, past the limit of {limits.DATA_BYTES:,}. Use fewer images."
         )
 
 

@@ -60,7 +60,7 @@ class Inversion(Settings):
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
-    jitter: float = setting(0.1, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
+    jitter: float = setting(0.2, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
     centre: float = setting(0.85, "How much of the direction that all classes share to take out.", low=0, high=1)
     layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
     blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
