@@ -3,7 +3,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from pyfedpriv.settings import Experiment, Fleet, Leak
 from pyfedpriv.sweep.driver import plan_sweep
+from pyfedpriv.sweep.grid import read_grid
+from pyfedpriv.sweep.jobs import JOBS
+from pyfedpriv.sweep.jobs.base import resolved
 from pyfedpriv.sweep.tables import Mean, csv_bytes
 
 EXAMPLES = Path(__file__).parents[2]
@@ -75,11 +79,6 @@ def test_whatever_changes_a_result_changes_its_key(sweeps):
     "path", [*EXAMPLES.glob("examples/**/*.toml"), *EXAMPLES.glob("benchmarks/*.toml")], ids=lambda p: p.name
 )
 def test_the_shipped_files_hold_valid_settings(path):
-    from pyfedpriv.settings import Experiment, Fleet, Leak
-    from pyfedpriv.sweep.grid import read_grid
-    from pyfedpriv.sweep.jobs import JOBS
-    from pyfedpriv.sweep.jobs.base import resolved
-
     grid = read_grid(path)
     grid.require_keys(JOBS[grid.job].defaults)
     defaults = {"attack": Experiment, "train": Fleet, "labels": Leak}[grid.job]()

@@ -6,6 +6,8 @@ Run as a script, this is what happens in there.
 import os
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -28,8 +30,6 @@ def term(images, masks, logits):
 
 def loopback_up():
     import fcntl
-    import socket
-    import struct
 
     with socket.socket() as handle:
         fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
@@ -40,8 +40,9 @@ def on_two_nodes():
 
     loopback_up()
     node = {"num_cpus": 1, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
-    with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(True, head_node_args=node | {"include_dashboard": False, "temp_dir": folder})
+    with tempfile.TemporaryDirectory() as folder:  # Short enough for the path of a socket.
+        os.environ.update(HOME=folder, RAY_TMPDIR=folder)
+        cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
         command = [sys.executable, "-m", "pyfedpriv", "sweep", "sweep.toml", "--ray", cluster.address, "--out", "ray"]
         with subprocess.Popen(command) as sweep:
@@ -73,8 +74,6 @@ def test_two_nodes_with_a_worker_killed(cli, sweeps):
 
 
 def test_no_cluster_at_the_address(cli, sweeps):
-    import socket
-
     pytest.importorskip("ray", reason="needs the ray extra")
     sweeps.write()
     with socket.socket() as ours:
