@@ -1,5 +1,7 @@
 """`pyfedpriv sweep`"""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
@@ -39,7 +41,7 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
         display.note(warning)
     with locked(out):
         store = Store(out)
-        with display.showing_progress() as progress:
+        with redirect_stdout(sys.stderr), display.showing_progress() as progress:  # Ray prints its warnings.
             errors = driver.run_sweep(planned, store, start, progress)
         rows, groups = tables.tabulate(planned, store, errors)
         for name in (*headlines, "curves"):

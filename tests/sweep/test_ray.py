@@ -66,6 +66,7 @@ def test_two_nodes_with_a_worker_killed(cli, sweeps):
     sweeps.write("term = 'witness.py:term'\n[grid]\nclient = [0, 1]\nalpha = [0, 0.5]\n")
     cli("sweep", "sweep.toml", "--out", "local", "--device", "cpu")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "CUDA_VISIBLE_DEVICES": ""}
+    quiet["RAY_worker_niceness"] = "0"  # At Ray's low priority, its workers starve on a busy machine.
     subprocess.run([*UNSHARE, sys.executable, __file__], env=os.environ | quiet, check=True, timeout=400)
     workers = [path.name.split() for path in Path("workers").iterdir()]
     assert len({node for node, _ in workers}) == 2
