@@ -10,8 +10,9 @@ CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
 demo: $(READY)
 	$(BIN)/pyfedpriv demo --force
 
+# The test processes share the cores, so their idle threads must not spin.
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -37,6 +37,9 @@ CASES: dict[str, dict[str, Any]] = {
     "tenfold": {"architecture": "unet", "width": 8, "depth": 3, "size": 64, "priors": 1000},
     "paper": {"architecture": "unet", "width": 64, "depth": 4, "size": 256, "priors": 2},
 }
+# torch.compile takes many minutes over each model, and at the paper's scale every contender is slow.
+_UNCOMPILED = [name for name in CONTENDERS if name != "compile"]
+ON_A_CPU = {"medium": _UNCOMPILED, "residual": _UNCOMPILED, "paper": ["ours"]}
 
 
 def save_case(case: dict[str, Any], path: Path, device: torch.device) -> None:
@@ -120,7 +123,7 @@ def main(
         measured = {}
         for label in cases or CASES:
             case = CASES[label] | ({"priors": 100} if cuda and label in ("medium", "paper") else {})
-            names = {"tenfold": ["ours"], "paper": CONTENDERS if cuda else ["reference", "ours"]}.get(label, CONTENDERS)
+            names = ["ours"] if label == "tenfold" else CONTENDERS if cuda else ON_A_CPU.get(label, CONTENDERS)
             timings = {}
             with tempfile.TemporaryDirectory() as folder:
                 save_case(case, Path(folder, "case.pt"), chosen)
