@@ -37,9 +37,9 @@ def peak_gb(device: torch.device) -> float:
     """On a CPU the whole process, with Python and torch. On a GPU, what torch reserved there."""
     if device.type == "cuda":
         return round(torch.cuda.max_memory_reserved(device) / 1e9, 2)
-    return round(
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, 2
-    )
+    if sys.platform == "linux":  # There, a process's ru_maxrss starts at its parent's.
+        return round(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9, 2)
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9, 2)
 
 
 def versions() -> dict[str, str]:
