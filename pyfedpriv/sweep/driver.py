@@ -46,9 +46,7 @@ def plan_sweep(path: Path) -> Sweep:
         job = JOBS[grid.job]
         grid.require_keys(job.defaults)
         for label, values in grid.points():
-            # TOML has no null.
-            unset = {name: None for name, value in values.items() if value is False and job.defaults[name] is None}
-            plan = job.plan(values | unset, reader)
+            plan = job.plan(job.unset(values), reader)
             points.append(
                 Point(label, plan, plan.key(grid.job), plan.key(grid.job, plan.shared) if plan.shared else None)
             )

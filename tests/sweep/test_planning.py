@@ -82,7 +82,7 @@ def test_the_shipped_files_hold_valid_settings(path):
     grid = read_grid(path)
     grid.require_keys(JOBS[grid.job].defaults)
     defaults = {"attack": Experiment, "train": Fleet, "labels": Leak}[grid.job]()
-    assert len({resolved(defaults, values) for _, values in grid.points()}) > 1
+    assert len({resolved(defaults, JOBS[grid.job].unset(values)) for _, values in grid.points()}) > 1
 
 
 def test_intervals_are_students():

@@ -81,6 +81,10 @@ class Job:
     headlines: tuple[str, ...]
     """The figures to print and plot."""
 
+    def unset(self, values: dict[str, Any]) -> dict[str, Any]:
+        """TOML has no null, so false stands for it."""
+        return {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
+
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         """Check one point's values and read its inputs, before any work."""
         raise NotImplementedError
