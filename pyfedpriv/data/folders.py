@@ -36,6 +36,22 @@ def _by_folder(folder: Path) -> dict[Path, str]:
     return {path: label.name for label in subfolders(folder) for path in image_files(label)}
 
 
+def _read_table(path: Path) -> set[tuple[str, str]]:
+    """Each row's file name and class. A row without both, such as a title or a total, labels nothing."""
+    try:
+        lines = re.sub(r"[;\t]", ",", path.read_text("utf-8-sig")).splitlines()
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines)]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file in UTF-8. Save it as one.") from error
+    for number, row in enumerate(rows, 1):
+        header = [re.sub(r"[ _]", "", cell).lower() for cell in row]
+        if "classid" in header and {"path", "filename"} & set(header):
+            file, label = header.index("path" if "path" in header else "filename"), header.index("classid")
+            whole = (row for row in rows[number:] if len(row) > max(file, label) and row[file] and row[label])
+            return {(PureWindowsPath(row[file]).name, row[label].removesuffix(".0")) for row in whole}
+    raise InputError(f"{path} gives no labels: it needs a column ClassId, and a column Filename or Path.")
+
+
 def _by_table(root: Path, folder: Path) -> dict[Path, str]:
     places = [*_nearby(root), folder.parent, folder]
     tables = [path for place in places for path in sorted(place.iterdir()) if path.name.lower() in _TEST_LABELS]
@@ -44,14 +60,7 @@ def _by_table(root: Path, folder: Path) -> dict[Path, str]:
             f"The test images in {folder} have no labels. Put GT-final_test.csv (a download of its own) or Test.csv "
             f"in {root}, or sort the images into a folder for each class."
         )
-    try:
-        lines = tables[0].read_text("utf-8-sig").replace(";", ",").splitlines()
-        rows = [{k.strip(): v.strip() for k, v in row.items() if k and v} for row in csv.DictReader(lines)]
-        pairs = {(PureWindowsPath(row.get("Path") or row["Filename"]).name, row["ClassId"]) for row in rows if row}
-    except (KeyError, UnicodeDecodeError, csv.Error) as error:
-        raise InputError(
-            f"{tables[0]} gives no labels: it must be UTF-8 text whose rows have a ClassId, and a Filename or Path."
-        ) from error
+    pairs = _read_table(tables[0])
     names = dict(pairs)
     if twice := sorted(name for name, label in pairs if names[name] != label):
         raise InputError(f"{tables[0]} gives {twice[0]} two labels. Remove one row.")

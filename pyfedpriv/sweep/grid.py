@@ -70,7 +70,9 @@ def read_grid(path: Path) -> Grid:
     except UnicodeDecodeError as error:
         raise InputError("it is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"it is not valid TOML: {error}. Write Windows paths in 'single quotes'.") from error
+        escape = any(sign in str(error) for sign in ("Unescaped", "hex value"))
+        advice = "Write Windows paths in 'single quotes'." if escape else "Retype that line."
+        raise InputError(f"it is not valid TOML: {error}. {advice}") from error
     refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
     grid = Grid(
         top.get("job", "attack"),

@@ -27,6 +27,11 @@ LAYOUTS = {
         "gtsrb/GTSRB/Final_Test/Images/{i:05}.ppm",
         ("gtsrb/GT-final_test.csv", "\ufeff" + TABLE.replace("\n", "\r\n") + ";;\r\n"),
     ),
+    "spreadsheet": (
+        "Training/{c:05}/{t:05}_{f:05}.ppm",
+        "Test/{i:05}.ppm",
+        ("Test.csv", "Labels\n \n" + TABLE.replace(";", "\t").replace("ClassId", "class ID").replace("14", "14.0")),
+    ),
     "kaggle": ("Train/{c}/{c:05}_{t:05}_{f:05}.png", "Test/{i:05}.png", ("Test.csv", KAGGLE)),
     "btsc": ("Training/{c:05}/{t:05}_{f:05}.ppm", "Testing/{c:05}/00001_00000.ppm", None),
 }

@@ -39,6 +39,7 @@ def keys():
         ("[[cases]]\npriors = 'nowhere'", "priors: nowhere is not a folder"),
         ("[[cases]]\ndepth = 5", "depth, size: The model cannot take"),
         ("alpha = ", "not valid TOML"),
+        (r'model = "C:\Users\me"', "single quotes"),
         (f"[grid]\nepochs = {[*range(1, 101)]}\nimages = {[*range(1, 101)]}", "2 seeds x 100 epochs x 100 images"),
     ],
 )
