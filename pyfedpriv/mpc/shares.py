@@ -15,38 +15,35 @@ from ..errors import InputError
 PARTIES = 3
 SCALE = 2.0**36
 LARGEST = 2.0**26
-_CHUNK = 4096  # Values at a time, so that their random bytes never leave the cache.
+
+Shares = tuple[np.ndarray, ...]
 
 
 @numba.njit(cache=True, nogil=True)
-def _fill(values: np.ndarray, factor: float, random: np.ndarray, shares: np.ndarray, start: int) -> int:
-    """Write two random shares, and the third that completes each encoded value. Count the values that do not fit."""
-    count, unfit = len(values), 0
-    a, b = random[:count], random[count:]
-    first, second, third = shares[0, start:], shares[1, start:], shares[2, start:]
-    for i in range(count):
+def _complete(values: np.ndarray, factor: float, first: np.ndarray, second: np.ndarray, third: np.ndarray) -> int:
+    """Write the share that completes each encoded value. Count the values that do not fit."""
+    unfit = 0
+    for i in range(len(values)):
         value = np.float64(values[i])
         fits = abs(value) < LARGEST
         unfit += not fits
-        first[i], second[i] = a[i], b[i]
-        third[i] = np.uint64(np.int64(np.rint(value * factor if fits else 0.0))) - a[i] - b[i]
+        third[i] = np.uint64(np.int64(np.rint(value * factor if fits else 0.0))) - first[i] - second[i]
     return unfit
 
 
-def split(values: np.ndarray, weight: float, name: str) -> np.ndarray:
-    """(3, entries): additive shares of weight * values, which are flat floats. Any two are uniformly random."""
-    shares, unfit = np.empty((PARTIES, len(values)), np.uint64), 0
-    for start in range(0, len(values), _CHUNK):
-        chunk = values[start : start + _CHUNK]
-        unfit += _fill(chunk, weight * SCALE, np.frombuffer(ssl.RAND_bytes(16 * len(chunk)), np.uint64), shares, start)
+def split(values: np.ndarray, weight: float, name: str) -> Shares:
+    """Three additive shares of weight * values, which are flat floats. Any two are uniformly random."""
+    first, second = (np.frombuffer(ssl.RAND_bytes(8 * len(values)), np.uint64) for _ in range(2))
+    third = np.empty(len(values), np.uint64)
+    unfit = _complete(values, weight * SCALE, first, second, third)
     if unfit and not np.isfinite(values).all():
         raise InputError(f"{name} holds NaN or infinity, which cannot be shared.")
     if unfit:
         raise InputError(f"{name} holds {abs(values).max():.4g}; {LARGEST:,.0f} or more could overflow the sum.")
-    return shares
+    return first, second, third
 
 
-def deal(shares: np.ndarray, protocol: str) -> list[tuple[np.ndarray, ...]]:
+def deal(shares: Shares, protocol: str) -> list[Shares]:
     """What each party gets: its own share, and under replicated sharing the next party's too."""
     held = 2 if protocol == "replicated2k" else 1
     return [tuple(shares[(party + i) % PARTIES] for i in range(held)) for party in range(PARTIES)]

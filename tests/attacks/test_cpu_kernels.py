@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,21 +31,23 @@ def randoms(*shapes):
     dilation=st.integers(1, 2),
     transposed=st.booleans(),
 )
-def test_convolution_with_weights_per_prior(channels, size, kernel, stride, padding, dilation, transposed):
+@pytest.mark.parametrize("groups", [1, 2], ids=["our kernels", "grouped, as on a GPU"])
+def test_convolution_with_weights_per_prior(groups, channels, size, kernel, stride, padding, dilation, transposed):
     priors, extra = torch.get_num_threads() + 1, stride - 1 if transposed else None
 
     def one(x, w, b):
         if transposed:
-            return functional.conv_transpose2d(x, w, b, stride, padding, extra, 1, dilation)
-        return functional.conv2d(x, w, b, stride, padding, dilation)
+            return functional.conv_transpose2d(x, w, b, stride, padding, extra, groups, dilation)
+        return functional.conv2d(x, w, b, stride, padding, dilation, groups)
 
+    rows, columns = channels[:: 1 if transposed else -1]
     assert_same_function(
-        lambda x, w, b: convolve(x, w, b, stride, padding, dilation, 1, extra),
+        lambda x, w, b: convolve(x, w, b, stride, padding, dilation, groups, extra),
         lambda *inputs: torch.stack([one(*own) for own in zip(*inputs, strict=True)]),
         *randoms(
-            (priors, channels[0], *size),
-            (priors, *channels[:: 1 if transposed else -1], *kernel),
-            (priors, channels[1]),
+            (priors, groups * channels[0], *size),
+            (priors, groups * rows, columns, *kernel),
+            (priors, groups * channels[1]),
         ),
     )
 

@@ -15,7 +15,7 @@ from pyfedpriv.settings import PROTOCOLS
 def test_shares_add_up_to_the_encoded_value(count, weight, kind):
     values = np.random.default_rng(count).normal(0, 1e3, count).astype(kind)
     expected = [round(value * (weight * SCALE)) % 2**64 for value in values.tolist()]
-    assert [sum(own) % 2**64 for own in split(values, weight, "w").T.tolist()] == expected
+    assert [sum(own) % 2**64 for own in np.stack(split(values, weight, "w"), 1).tolist()] == expected
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
