@@ -105,7 +105,7 @@ def demo(out: Path, seed: int, device: str, force: bool) -> None:
     from ..data.synthetic import synthetic_priors
     from ..devices import choose_device
 
-    priors, settings = synthetic_priors(seed=seed), Experiment().updated({"images": 40, "per_class": 20})
+    priors, settings = synthetic_priors(size=48, seed=seed), Experiment().updated({"images": 40, "per_class": 20})
     client = list(priors).index("metal")
     job = partial(_simulate_and_attack, client, None, priors, settings, seed=seed, device=choose_device(device))
     _publish(job, out, force, {})

@@ -168,3 +168,8 @@ def test_a_run_from_a_later_release(cli, attack):
 def test_light_imports(code, absent):
     check = f"{code}; import sys; assert not set({absent}) & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def test_the_demo_names_the_layer(cli):
+    assert "The update points to metal" in cli("demo").stdout
+    assert Path("demo/reconstructions.png").exists()
