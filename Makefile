@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install fuzz
 
 demo: $(READY)
 	$(BIN)/pyfedpriv demo --force
@@ -21,8 +21,14 @@ lint: $(READY)
 
 install: $(READY)
 
+# Needs clang, with libFuzzer.
+fuzz:
+	mkdir -p build
+	clang++ -std=c++17 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all csrc/fuzz.cpp -o build/fuzz
+	build/fuzz -max_total_time=60 -use_value_profile=1 -artifact_prefix=build/
+
 # Without a GPU, torch's CPU build is gigabytes smaller. Where there is none, as on macOS, the usual build serves.
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)
 	nvidia-smi >/dev/null 2>&1 || $(CPU_TORCH) 2>/dev/null || \
 		$(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu 2>/dev/null || true

@@ -8,4 +8,5 @@ POLYGONS_PER_CELL = 1_000_000
 DATA_BYTES = 2**33  # A labelled data set, unpacked.
 CLASSES = 10_000
 CLIENTS = 10_000  # Also what keeps a secure mean within 1e-7: see `mpc/shares.py`.
+SHARED_VALUES = 2**28  # In a model that MP-SPDZ averages. A party holds 8 to 32 bytes for each.
 SWEEP_POINTS = 10_000

@@ -1,6 +1,7 @@
 """Output folders, whose files appear whole or not at all."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,12 +69,24 @@ def staged(folder: Path, *, marker: str | None = None, force: bool = False, addi
             shutil.rmtree(stage)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """For a folder that this process has locked."""
+def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """For a folder that this process has locked. A `durable` file also outlasts a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(data)
+    if durable:
+        _sync(partial)
     partial.replace(path)
+    if durable:
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def json_bytes(value: Any) -> bytes:

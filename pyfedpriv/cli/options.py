@@ -38,7 +38,7 @@ def settings(defaults: Settings) -> Decorator:
             kind, rules, name = value_type(field), field.metadata, flag(field.name)
             command = click.option(
                 f"{name}/--no-{name[2:]}" if kind is bool else name,
-                type=click.Choice(rules["choices"]) if rules["choices"] else kind,
+                type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
                 default=None,
                 metavar=rules["metavar"],
                 help=rules["help"] + ("" if default is None else f"  [default: {default}]"),

@@ -9,8 +9,6 @@ from ..errors import InputError
 from ..settings import Fleet, Leak
 from . import display, options
 
-_PROGRESS = "progress.safetensors"
-
 _data = click.option(
     "--data", type=options.PATH, help="An .npz file, class folders, GTSRB or BTSC.  [default: built-in made-up signs]"
 )
@@ -31,17 +29,19 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     from ..data.folders import read_labelled
     from ..devices import choose_device
     from ..federated.fleet import train_fleet
+    from ..federated.resuming import PROGRESS
     from ..models import load_model
-    from ..mpc.local import NOTICE
+    from ..mpc.backends import NOTICES, check_backend
     from ..outputs import contents, json_bytes, staged
     from ..report.curves import curves_png
     from ..update import write_checkpoint
 
+    check_backend(settings.secure)
     chosen, module = choose_device(device), load_model(model, seed) if model else None
     with staged(out, marker="result.json", adding=True) as stage:
         if force:
-            (out / _PROGRESS).unlink(missing_ok=True)
-        elif (out / _PROGRESS).exists():
+            (out / PROGRESS).unlink(missing_ok=True)
+        elif (out / PROGRESS).exists():
             display.note(f"Found an unfinished training in {out}.")
         elif contents(out):
             raise InputError(f"{out} already holds files. Give another --out, or --force to replace the result.")
@@ -50,16 +50,16 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
             display.note(f"Warning: {warning}")
         with display.showing_progress() as progress:
             result, state = train_fleet(
-                labelled, settings, model=module, seed=seed, device=chosen, saved=out / _PROGRESS, progress=progress
+                labelled, settings, model=module, seed=seed, device=chosen, saved=out / PROGRESS, progress=progress
             )
         result["settings"] |= {"data": data and str(data), "model": model}
         curve = {entry["round"]: entry["accuracy"] for entry in result["curve"]}
         write_checkpoint(state, stage / "model.safetensors")
         (stage / "accuracy.png").write_bytes(curves_png({settings.algorithm: curve}))
         (stage / "result.json").write_bytes(json_bytes(result))
-    (out / _PROGRESS).unlink(missing_ok=True)
+    (out / PROGRESS).unlink(missing_ok=True)
     if settings.algorithm == "ppflex":
-        click.echo(NOTICE)
+        click.echo(NOTICES[settings.secure.backend])
     scored = result["scored_on"]
     click.echo(
         f"{settings.algorithm}, round {settings.rounds}: accuracy {result['accuracy']:.4f} on {scored['images']:,} "

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -75,14 +76,14 @@ def _read_split(files: dict[Path, str], size: int) -> Split:
     return Split(np.stack(images), np.array(list(files.values())), np.array(tracks))
 
 
-def read_labelled(path: Path | None, size: int | None = None) -> Labelled:
-    """An .npz file or a folder. Without a path, the built-in signs."""
+def read_labelled(path: Path | None, size: int | None = None, classes: Sequence[str] = ()) -> Labelled:
+    """An .npz file or a folder. Without a path, the built-in signs. See `labelled` for the `classes`."""
     if path is None:
         return synthetic_signs(size or FILE_SIZE)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give an .npz file, or a folder with a folder of images per class.")
     if not path.is_dir():
-        return read_archive(path, size)
+        return read_archive(path, size, classes)
     train = _find(path, _TRAIN)
     test = _find(path, _TEST) if train else None
     parts = [_by_folder(train or path)]
@@ -91,4 +92,4 @@ def read_labelled(path: Path | None, size: int | None = None) -> Labelled:
     if test and (files := _by_table(path, test) if image_files(test) else _by_folder(test)):
         parts.append(files)
     require_room(path, sum(map(len, parts)) * 3 * (size or FILE_SIZE) ** 2)
-    return labelled(path, [_read_split(files, size or FILE_SIZE) for files in parts])
+    return labelled(path, [_read_split(files, size or FILE_SIZE) for files in parts], classes)

@@ -78,14 +78,21 @@ def require_room(source: Path, count: int) -> None:
         )
 
 
-def labelled(source: Path, splits: Sequence[Split]) -> Labelled:
-    """Number the classes of the training split and any test split, whose labels are still names, in order."""
+def labelled(source: Path, splits: Sequence[Split], classes: Sequence[str] = ()) -> Labelled:
+    """Number the classes of the training split and any test split, whose labels are still names, in order.
+
+    If `classes` are given, those are the numbering, and the splits may hold only some of them.
+    """
     names = [
         [str(int(name)) if name.isdecimal() else name for name in map(str, split.labels.tolist())] for split in splits
     ]
-    if not 2 <= (count := len(set(names[0]))) <= limits.CLASSES:
+    if classes and (strange := sorted(set(names[0] + names[-1]) - set(classes))):
+        raise InputError(f"{source} has the class {strange[0]}, which the list of classes lacks. Rename or list it.")
+    if not classes and not 2 <= (count := len(set(names[0]))) <= limits.CLASSES:
         raise InputError(f"{source} has {count:,} classes to train on. It needs 2 to {limits.CLASSES:,}.")
-    classes = sorted(set(names[0]), key=lambda name: (0, int(name), "") if name.isdecimal() else (1, 0, name))
+    classes = classes or sorted(
+        set(names[0]), key=lambda name: (0, int(name), "") if name.isdecimal() else (1, 0, name)
+    )
     number = {name: index for index, name in enumerate(classes)}
     if unknown := sorted(set(names[-1]) - number.keys()):
         raise InputError(
@@ -123,7 +130,7 @@ def _split_of(path: Path, arrays: dict[str, np.ndarray], part: str, size: int | 
     )
 
 
-def read_archive(path: Path, size: int | None) -> Labelled:
+def read_archive(path: Path, size: int | None, classes: Sequence[str] = ()) -> Labelled:
     try:
         with zipfile.ZipFile(path) as archive:
             require_room(path, sum(entry.file_size for entry in archive.infolist()))
@@ -139,4 +146,4 @@ def read_archive(path: Path, size: int | None) -> Labelled:
     splits = [_split_of(path, arrays, part, size) for part in parts]
     if splits[0].images.shape[1:] != splits[-1].images.shape[1:]:
         raise InputError(f"{path}: the images of x_train and x_test differ in size or channels. Save them alike.")
-    return labelled(path, splits)
+    return labelled(path, splits, classes)

@@ -16,9 +16,15 @@ _BATCH = 128
 
 
 def classifier_task(data: Labelled, model: nn.Module | None, seed: int, device: torch.device | str) -> Task:
-    model = build_classifier(data.image_shape[0], len(data.classes), seed) if model is None else copy.deepcopy(model)
-    task = Task(model.to(device), data.image_shape, functional.cross_entropy, predict=partial(torch.softmax, dim=1))
-    check_classifier(task, len(data.classes))
+    return checked_classifier(data.image_shape, len(data.classes), model, seed, device)
+
+
+def checked_classifier(
+    image_shape: tuple[int, ...], classes: int, model: nn.Module | None, seed: int, device: torch.device | str
+) -> Task:
+    model = build_classifier(image_shape[0], classes, seed) if model is None else copy.deepcopy(model)
+    task = Task(model.to(device), image_shape, functional.cross_entropy, predict=partial(torch.softmax, dim=1))
+    check_classifier(task, classes)
     return task
 
 

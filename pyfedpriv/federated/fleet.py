@@ -11,7 +11,7 @@ from torch import nn
 
 from ..data.labelled import Labelled
 from ..data.partitions import dirichlet_partition
-from ..mpc.local import local_mean
+from ..mpc.backends import SecureMean, secure_mean
 from ..progress import Progress, silent
 from ..seeds import digest, stream
 from ..settings import Fleet
@@ -36,6 +36,20 @@ def train_fleet(
     progress: Progress = silent,
 ) -> tuple[dict[str, Any], State]:
     """The contents of `result.json`, and the final weights. It resumes from the file `saved`, and updates it."""
+    with secure_mean(settings.secure, keeps=settings.refresh) as mean:
+        return _train(data, settings, model, seed, device, saved, progress, mean)
+
+
+def _train(
+    data: Labelled,
+    settings: Fleet,
+    model: nn.Module | None,
+    seed: int,
+    device: torch.device | str,
+    saved: Path | None,
+    progress: Progress,
+    mean: SecureMean,
+) -> tuple[dict[str, Any], State]:
     train, test, scored_on = data.for_scoring(settings.validation)
     parts = dirichlet_partition(train.labels, settings.clients, settings.alpha, stream(seed, "partition"))
     task, guided = classifier_task(data, model, seed, device), settings.algorithm != "fedavg"
@@ -45,7 +59,7 @@ def train_fleet(
         [as_client(train[part], device) for part in parts],
         settings.training(guided),
         seed,
-        aggregate=partial(local_mean, protocol=settings.protocol) if secure else plain_mean,
+        aggregate=mean if secure else plain_mean,
         per_round=settings.per_round,
         server_momentum=settings.server_momentum,
         rate_decay=settings.rate_decay,
@@ -61,7 +75,8 @@ def train_fleet(
             progress("Exploring", done, len(explorers))
             yield matrix
 
-    identity = {name: value for name, value in settings.flat().items() if name != "rounds"} | {"seed": seed}
+    free = {"rounds", *settings.secure.flat()}  # Every back end and protocol gives the same bits.
+    identity = {name: value for name, value in settings.flat().items() if name not in free} | {"seed": seed}
     if saved:
         identity |= {"data": data.digest(), "model": digest(checkpoint_bytes(federation.state), repr(task.model))}
     earlier = read_progress(saved, identity, settings.rounds) if saved and saved.exists() else None
@@ -77,7 +92,8 @@ def train_fleet(
     while federation.round < settings.rounds:
         if settings.refresh and federation.round:
             previous = federation.participants(federation.round)
-            federation.guidance = combine((matrices[client] for client in previous), len(previous))
+            again = partial(mean, owners=previous) if secure else plain_mean
+            federation.guidance = combine((matrices[client] for client in previous), len(previous), aggregate=again)
         federation.step()
         if federation.round % settings.every == 0:
             task.model.load_state_dict(federation.state)

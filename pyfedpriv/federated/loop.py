@@ -60,11 +60,10 @@ class Federation:
         """Run the next round. `observe` sees what each client sends."""
         self.round += 1
         chosen = self.participants(self.round)
-        rate = max(self.training.rate * self.rate_decay ** (self.round - 1), 1e-300)
 
         def sent() -> Iterator[State]:
             for index in chosen:
-                state = self.train(index, dataclasses.replace(self.training, rate=rate))
+                state = self.train(index, self.decayed())
                 observe(Update(self.state, state, self.round, (index,)))
                 yield state
 
@@ -72,6 +71,15 @@ class Federation:
             mean = self.aggregate(sent(), [len(self.clients[index]) for index in chosen])
         except InputError as error:
             raise ComputationError(f"Training diverged in round {self.round}: {error} Lower the rate.") from error
+        self.accept(mean)
+
+    def decayed(self) -> Training:
+        """How clients train in this round."""
+        rate = max(self.training.rate * self.rate_decay ** (self.round - 1), 1e-300)
+        return dataclasses.replace(self.training, rate=rate)
+
+    def accept(self, mean: State) -> None:
+        """Move the global weights, given the mean of the clients'."""
         if self.server_momentum:
             # Buffers are statistics and counters, which momentum would only make lag.
             for name, _ in self.task.model.named_parameters(remove_duplicate=False):

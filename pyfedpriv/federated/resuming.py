@@ -13,13 +13,21 @@ from ..update import listing, read_checkpoint
 from .loop import Federation
 
 FORMAT = 1
+PROGRESS = "progress.safetensors"
+_PARTS = ("state", "velocity", "guidance")
 
 
-def save_progress(path: Path, federation: Federation, identity: dict[str, Any], curve: list[Any]) -> None:
-    parts = {"state": federation.state, "velocity": federation.velocity, "guidance": federation.guidance or {}}
-    tensors = {f"{part}/{name}": v.cpu().contiguous() for part, state in parts.items() for name, v in state.items()}
+def packed(federation: Federation, parts: tuple[str, ...] = _PARTS) -> dict[str, torch.Tensor]:
+    """The tensors that `restore` takes."""
+    states = {part: getattr(federation, part) or {} for part in parts}
+    return {f"{part}/{name}": v.cpu().contiguous() for part, state in states.items() for name, v in state.items()}
+
+
+def save_progress(
+    path: Path, federation: Federation, identity: dict[str, Any], curve: list[Any], *, durable: bool = False
+) -> None:
     record = {"format": FORMAT, "identity": identity, "round": federation.round, "curve": curve}
-    write_whole(path, safetensors.torch.save(tensors, {"progress": json.dumps(record)}))
+    write_whole(path, safetensors.torch.save(packed(federation), {"progress": json.dumps(record)}), durable=durable)
 
 
 def read_progress(path: Path, identity: dict[str, Any], rounds: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -46,6 +54,6 @@ def restore(federation: Federation, record: dict[str, Any], tensors: dict[str, t
             for name in like
             if (key := f"{part}/{name}") in tensors
         }
-        for part in ("state", "velocity", "guidance")
+        for part in _PARTS
     )
     federation.guidance, federation.round = guidance or None, record["round"]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from .. import limits
-from ..errors import InputError
 from ..update import State
-from .shares import PARTIES, deal, decode, split
+from .protocols import PROTOCOLS
+from .shares import PARTIES, check_company, deal, decode, split
+from .vectors import flat
 
-NOTICE = "The local back end is a simulation: one process holds every share, so it hides nothing."
 _CHUNK = 2**16  # Values at a time, so that their shares stay in the cache.
 
 Watcher = Callable[[str, tuple[np.ndarray, ...]], None]
@@ -21,16 +20,15 @@ def local_mean(
     states: Iterable[State], weights: Sequence[int], protocol: str = "replicated2k", watch: Watcher | None = None
 ) -> State:
     """`federated.loop.plain_mean` through secret shares, holding one state at a time."""
-    if not 2 <= len(weights) <= limits.CLIENTS:
-        raise InputError(f"A secure mean takes 2 to {limits.CLIENTS:,} clients, not {len(weights):,}.")
+    check_company(len(weights))
     sums: dict[str, np.ndarray] = {}  # (party, share that it holds, entry)
     forms: dict[str, tuple[torch.Size, torch.device]] = {}
     samples = sum(weights)
     for state, weight in zip(states, weights, strict=True):
         for name, tensor in state.items():
-            values = (tensor if tensor.dtype == torch.float32 else tensor.double()).reshape(-1).numpy(force=True)
+            values = flat(tensor)
             if name not in sums:
-                sums[name] = np.zeros((PARTIES, 2 if protocol == "replicated2k" else 1, len(values)), np.uint64)
+                sums[name] = np.zeros((PARTIES, 1 + PROTOCOLS[protocol].replicated, len(values)), np.uint64)
                 forms[name] = tensor.shape, tensor.device
             for start in range(0, len(values), _CHUNK):
                 dealt = deal(split(values[start : start + _CHUNK], weight / samples, name), protocol)

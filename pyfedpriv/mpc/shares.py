@@ -10,7 +10,9 @@ import ssl
 import numba
 import numpy as np
 
+from .. import limits
 from ..errors import InputError
+from .protocols import PROTOCOLS
 
 PARTIES = 3
 SCALE = 2.0**36
@@ -19,34 +21,46 @@ LARGEST = 2.0**26
 Shares = tuple[np.ndarray, ...]
 
 
+def check_company(clients: int) -> None:
+    if not 2 <= clients <= limits.CLIENTS:
+        raise InputError(f"A secure mean takes 2 to {limits.CLIENTS:,} clients, not {clients:,}.")
+
+
 @numba.njit(cache=True, nogil=True)
-def _complete(values: np.ndarray, factor: float, first: np.ndarray, second: np.ndarray, third: np.ndarray) -> int:
-    """Write the share that completes each encoded value. Count the values that do not fit."""
+def _round(values: np.ndarray, factor: float, out: np.ndarray) -> int:
+    """Count the values that do not fit."""
     unfit = 0
     for i in range(len(values)):
         value = np.float64(values[i])
         fits = abs(value) < LARGEST
         unfit += not fits
-        third[i] = np.uint64(np.int64(np.rint(value * factor if fits else 0.0))) - first[i] - second[i]
+        out[i] = np.uint64(np.int64(np.rint(value * factor if fits else 0.0)))
     return unfit
 
 
-def split(values: np.ndarray, weight: float, name: str) -> Shares:
-    """Three additive shares of weight * values, which are flat floats. Any two are uniformly random."""
-    first, second = (np.frombuffer(ssl.RAND_bytes(8 * len(values)), np.uint64) for _ in range(2))
-    third = np.empty(len(values), np.uint64)
-    unfit = _complete(values, weight * SCALE, first, second, third)
+def encode(values: np.ndarray, weight: float, name: str, out: np.ndarray) -> None:
+    """Write weight * values, which are flat floats, as ring elements."""
+    unfit = _round(values, weight * SCALE, out)
     if unfit and not np.isfinite(values).all():
         raise InputError(f"{name} holds NaN or infinity, which cannot be shared.")
     if unfit:
         raise InputError(f"{name} holds {abs(values).max():.4g}; {LARGEST:,.0f} or more could overflow the sum.")
+
+
+def split(values: np.ndarray, weight: float, name: str) -> Shares:
+    """Three additive shares of the encoded values. Any two are uniformly random."""
+    first, second = (np.frombuffer(ssl.RAND_bytes(8 * len(values)), np.uint64) for _ in range(2))
+    third = np.empty(len(values), np.uint64)
+    encode(values, weight, name, third)
+    third -= first
+    third -= second
     return first, second, third
 
 
 def deal(shares: Shares, protocol: str) -> list[Shares]:
-    """What each party gets: its own share, and under replicated sharing the next party's too."""
-    held = 2 if protocol == "replicated2k" else 1
-    return [tuple(shares[(party + i) % PARTIES] for i in range(held)) for party in range(PARTIES)]
+    """What each party gets: its own share, and under replicated sharing the previous party's too."""
+    held = 1 + PROTOCOLS[protocol].replicated
+    return [tuple(shares[(party - i) % PARTIES] for i in range(held)) for party in range(PARTIES)]
 
 
 def decode(total: np.ndarray) -> np.ndarray:

@@ -1,13 +1,14 @@
 """Settings of a fleet that trains a classifier, and of the attack on its labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import limits
 from ..errors import InputError
+from ..mpc.protocols import PROTOCOLS
 from .base import Settings, setting
+from .secure import Secure
 from .segmentation import Training
 
-PROTOCOLS = ("replicated2k", "semi2k")
 _PLAIN_RATES = {"adam": 0.001, "sgd": 0.05}
 _GUIDED_FACTOR = 4  # Guidance lies in 0..1 and mostly far below 1, so it needs a higher rate.
 
@@ -34,8 +35,6 @@ class _Common(Settings):
         None, "The explorers' rate. Without it: 0.001 for adam, 0.05 for sgd.", above=0, high=1e6
     )
     refresh: bool = setting(False, "Rebuild the guidance after each round from its clients. This defeats PPFLex.")
-    backend: str = setting("local", "Where PPFLex's three parties compute.", choices=("local",))
-    protocol: str = setting("replicated2k", "Replicated or additive shares.", choices=PROTOCOLS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +75,7 @@ class Fleet(_Common):
     rate_decay: float = setting(1.0, "Multiplies the rate after each round.", above=0, high=1)
     validation: float = setting(0.0, "Hold out this share of the training tracks, and score on it.", low=0, high=0.9)
     every: int = setting(1, "Rounds between points of the accuracy curve.", low=1)
+    secure: Secure = field(default_factory=Secure)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,8 +86,16 @@ class Fleet(_Common):
             raise InputError("refresh uses the matrices of each round's clients, so all explore. Leave out explorers.")
         if self.algorithm == "ppflex":
             self._require_company("per_round", "explorers")
+            for name, count in self._means().items():
+                self.secure.require_company(count, name)
             if self.normalise == "server":
                 raise InputError("normalise must be client for ppflex: its servers only add shares.")
+        elif self.secure.backend != "local":
+            raise InputError(f"{self.algorithm} averages in the clear, on no back end. Set algorithm to ppflex.")
+
+    def _means(self) -> dict[str, int]:
+        """The settings that say over how many clients a mean is taken."""
+        return {name: count for name in ("clients", "per_round", "explorers") if (count := getattr(self, name))}
 
     def warnings(self) -> list[str]:
         """What these settings give away although the servers see only shares."""
@@ -97,11 +105,9 @@ class Fleet(_Common):
             "Each round's mean is opened. With sampled clients, a server can infer labels by comparing rounds.": (
                 self.per_round not in (None, self.clients)
             ),
-            "A mean over two clients tells each of them the other's values.": (
-                2 in (self.clients, self.per_round, self.explorers)
-            ),
         }
-        return [text for text, applies in risks.items() if applies and self.algorithm == "ppflex"]
+        found = [text for text, applies in risks.items() if applies] + self.secure.warnings(min(self._means().values()))
+        return found if self.algorithm == "ppflex" else []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +119,8 @@ class Leak(_Common):
     alpha: float = setting(0.2, "Dirichlet concentration among a client's classes.", low=1e-6, high=1e6)
     samples: int = setting(300, "Images for each client, repeated where a class has too few.", low=2, high=100_000)
     ppflex: bool = setting(True, "Also attack what one of PPFLex's servers sees.")
+    backend: str = setting("local", "Only the simulation can show what a party holds.", choices=("local",))
+    protocol: str = setting("replicated2k", "How the parties share values.", choices=tuple(PROTOCOLS))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,9 +1,7 @@
 """Reading a sweep file, and listing its points."""
 
-import difflib
 import itertools
 import math
-import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +9,9 @@ from typing import Any
 
 from .. import limits
 from ..errors import InputError
+from ..settings.files import read_toml, refuse_unknown
 
 _TOP = ("job", "seeds", "settings", "grid", "cases")
-
-
-def refuse_unknown(names: Iterable[str], known: Collection[str], place: str) -> None:
-    for name in names:
-        if name not in known:
-            near = difflib.get_close_matches(name, known, 1)
-            advice = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(sorted(known))}."
-            raise InputError(f"there is no key {name!r} {place}. {advice}")
 
 
 @dataclass(frozen=True)
@@ -63,16 +54,7 @@ def _require_list(name: str, values: Any) -> None:
 
 
 def read_grid(path: Path) -> Grid:
-    try:
-        top = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"it cannot be read ({error.strerror}). Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise InputError("it is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        escape = any(sign in str(error) for sign in ("Unescaped", "hex value"))
-        advice = "Write Windows paths in 'single quotes'." if escape else "Retype that line."
-        raise InputError(f"it is not valid TOML: {error}. {advice}") from error
+    top = read_toml(path)
     refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
     grid = Grid(
         top.get("job", "attack"),

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pyfedpriv import InputError, limits
 from pyfedpriv.federated.loop import plain_mean
 from pyfedpriv.mpc.local import local_mean
+from pyfedpriv.mpc.protocols import PROTOCOLS
 from pyfedpriv.mpc.shares import LARGEST, SCALE, deal, split
-from pyfedpriv.settings import PROTOCOLS
 
 
 @given(count=st.sampled_from([0, 1, 4095, 4096, 9000]), weight=st.floats(0, 1), kind=st.sampled_from(["f4", "f8"]))
@@ -34,7 +34,7 @@ def test_what_one_party_holds_is_fresh_noise(protocol):
 @given(
     weights=st.lists(st.integers(1, 10**9), min_size=2, max_size=8),
     scale=st.sampled_from([1e-9, 1, 1e4, 1e7]),
-    protocol=st.sampled_from(PROTOCOLS),
+    protocol=st.sampled_from(list(PROTOCOLS)),
 )
 def test_the_mean_is_within_1e_7_of_float64(weights, scale, protocol):
     torch.manual_seed(0)

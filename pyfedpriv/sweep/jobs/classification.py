@@ -13,7 +13,7 @@ from ...federated.classification import classifier_task
 from ...federated.fleet import train_fleet
 from ...leakage import check_size, measure_leak
 from ...models import load_model
-from ...mpc.local import NOTICE
+from ...mpc.backends import NOTICES
 from ...outputs import json_bytes
 from ...settings import Fleet, Leak
 from ...update import checkpoint_bytes
@@ -64,7 +64,8 @@ class TrainJob(Job):
         return plan
 
     def warnings(self, values: dict[str, Any]) -> list[str]:
-        return [NOTICE, *Fleet().updated(values).warnings()] if values["algorithm"] == "ppflex" else []
+        settings = Fleet().updated(values)
+        return [NOTICES[settings.secure.backend], *settings.warnings()] if settings.algorithm == "ppflex" else []
 
     def run(
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device

@@ -1,0 +1,118 @@
+"""`pyfedpriv mpc`"""
+
+import dataclasses
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from ..errors import InputError
+from . import display, options
+
+_config = click.argument("config", type=options.PATH)
+_listen = click.option("--listen", metavar="HOST:PORT", help="Listen here, not on the address in CONFIG.")
+
+
+@click.group()
+def mpc() -> None:
+    """Run PPFLex across hosts. Each runs one role, with the same CONFIG file."""
+
+
+@mpc.command()
+@_config
+@click.argument("names", nargs=-1)
+@click.option("--force", is_flag=True, help="Replace existing keys.")
+def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
+    """Make keys and certificates for NAMES: coordinator, server0, server1, server2 or clients.
+
+    Make each on its own host, and hand round only the .pem file. Without NAMES it makes all, for a trial.
+    """
+    from ..mpc.deployment.config import read_deployment
+
+    deployment = read_deployment(config)
+    wanted = [deployment.credentials(name) for name in dict.fromkeys(names or deployment.names())]
+    if not force and (taken := [path for own in wanted for path in (own.key, own.certificate) if path.exists()]):
+        raise InputError(f"{taken[0]} exists. Name only the members that have none, or give --force to replace it.")
+    for own in wanted:
+        own.create(deployment.common_name(own.name))
+        click.echo(f"{own.certificate}  SHA-256 {own.fingerprint()}")
+    if not names:
+        display.note("Warning: Whoever holds all these keys can read every update. That is fine only for a trial.")
+
+
+@mpc.command()
+@_config
+@click.argument("number", type=click.IntRange(0, 2))
+@_listen
+@click.option("--isolate/--no-isolate", default=True, help="Keep the party in a private network, which needs Linux.")
+def server(config: Path, number: int, listen: str | None, isolate: bool) -> None:
+    """Run server NUMBER until it is stopped. It needs MP-SPDZ, in the folder MP_SPDZ_HOME."""
+    import asyncio
+    import signal
+
+    from ..mpc.deployment import network
+    from ..mpc.deployment.config import Address, read_deployment
+    from ..mpc.deployment.server import Server
+    from ..mpc.spdz.parties import check_host
+    from ..mpc.spdz.workspace import temporary_workspace
+
+    deployment = read_deployment(config)
+    settings = dataclasses.replace(deployment.secure, isolate=isolate)
+    address = Address.parse(listen, "--listen") if listen else deployment.servers[number]
+    for warning in settings.warnings(settings.min_clients):
+        display.note(f"Warning: {warning}")
+    with temporary_workspace(check_host(settings)) as workspace:
+        gate = Server(deployment, number, settings, workspace, display.note)
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        with network.listen(address) as listener, suppress(KeyboardInterrupt):
+            display.note(f"Server {number} is listening on {address}.")
+            asyncio.run(gate.serve(listener))
+
+
+@mpc.command()
+@_config
+@click.option("--data", type=options.PATH, help="Labelled images to score each round's model on.")
+@_listen
+@options.out()
+@click.option("--seed", type=click.IntRange(min=0), help="Seeds the first weights and the batches.  [default: fresh]")
+@options.device
+@options.force
+def coordinator(
+    config: Path, data: Path | None, listen: str | None, out: Path, seed: int | None, device: str, force: bool
+) -> None:
+    """Start the rounds, and save the model. Repeat the command to resume after an interruption."""
+    from ..mpc.deployment.config import Address, read_deployment
+
+    deployment = read_deployment(config)
+    address = Address.parse(listen, "--listen") if listen else deployment.coordinator
+    for warning in deployment.secure.warnings(deployment.secure.min_clients):
+        display.note(f"Warning: {warning}")
+
+    from ..devices import choose_device
+    from ..mpc.deployment.coordinator import coordinate
+
+    chosen = choose_device(device)
+    result = coordinate(deployment, out, address, data=data, seed=seed, device=chosen, force=force, log=display.note)
+    score = "" if result["accuracy"] is None else f" Accuracy {result['accuracy']:.4f}."
+    click.echo(f"Trained {deployment.fleet.rounds} rounds.{score} Wrote result.json and model.safetensors to {out}")
+
+
+@mpc.command()
+@_config
+@click.argument("name")
+@click.option("--data", type=options.PATH, required=True, help="This client's images: a folder for each class.")
+@options.device
+def client(config: Path, name: str, data: Path, device: str) -> None:
+    """Train as the client NAME until the coordinator has finished."""
+    from ..mpc.deployment.config import read_deployment
+
+    deployment = read_deployment(config)
+    for warning in deployment.secure.warnings(deployment.secure.min_clients):
+        display.note(f"Warning: {warning}")
+
+    from ..devices import choose_device
+    from ..mpc.deployment.client import Participant
+
+    participant = Participant(deployment, name, data, choose_device(device), display.note)
+    participant.run()
+    click.echo(f"The training is over. {name} gave input to {len(participant.rounds - {0})} of its rounds.")

@@ -1,0 +1,1 @@
+"""PPFLex across hosts: three servers, a coordinator, and clients that keep their data."""

@@ -1,0 +1,88 @@
+"""asyncio streams that open as MP-SPDZ's do: the caller's label in the clear, then TLS. Each closes with its stack."""
+
+import asyncio
+import socket
+import ssl
+import struct
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_BUFFER = 2**18
+_LONGEST_LABEL = 8
+
+
+async def accept_forever(
+    listener: socket.socket,
+    handle: Callable[[socket.socket, str], Coroutine[None, None, None]],
+    tasks: set[asyncio.Task[None]],
+) -> None:
+    listener.setblocking(False)
+    while True:
+        try:
+            connection, origin = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # Out of descriptors, until callers that say nothing time out.
+            await asyncio.sleep(1)
+            continue
+        task = asyncio.create_task(handle(connection, origin[0]))
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+
+
+async def _read_exactly(connection: socket.socket, count: int) -> bytes:
+    """And no byte more, since the rest is TLS's."""
+    data = b""
+    while len(data) < count:
+        if not (piece := await asyncio.get_running_loop().sock_recv(connection, count - len(data))):
+            raise EOFError
+        data += piece
+    return data
+
+
+async def read_label(connection: socket.socket) -> str:
+    (length,) = struct.unpack("<I", await _read_exactly(connection, 4))
+    return (await _read_exactly(connection, length)).decode("latin-1") if length <= _LONGEST_LABEL else ""
+
+
+def _closing(streams: Streams, stack: AsyncExitStack) -> Streams:
+    stack.callback(streams[1].close)
+    return streams
+
+
+async def plain(connection: socket.socket, stack: AsyncExitStack) -> Streams:
+    return _closing(await asyncio.open_connection(sock=connection, limit=_BUFFER), stack)
+
+
+async def called(
+    connection: socket.socket, stack: AsyncExitStack, label: str, context: ssl.SSLContext, timeout: float
+) -> Streams:
+    connection.sendall(struct.pack("<I", len(label)) + label.encode())
+    opening = asyncio.open_connection(
+        sock=connection, limit=_BUFFER, ssl=context, server_hostname="", ssl_handshake_timeout=timeout
+    )
+    return _closing(await opening, stack)
+
+
+async def answered(connection: socket.socket, stack: AsyncExitStack, context: ssl.SSLContext) -> Streams:
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_BUFFER)
+    transport, protocol = await loop.connect_accepted_socket(
+        lambda: asyncio.StreamReaderProtocol(reader), connection, ssl=context
+    )
+    return _closing((reader, asyncio.StreamWriter(transport, protocol, reader, loop)), stack)
+
+
+async def _pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while data := await reader.read(_BUFFER):
+            writer.write(data)
+            await writer.drain()
+
+
+async def relay(one: Streams, other: Streams) -> None:
+    """Until either side closes."""
+    pipes = [asyncio.create_task(_pipe(one[0], other[1])), asyncio.create_task(_pipe(other[0], one[1]))]
+    try:
+        await asyncio.wait(pipes, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for pipe in pipes:
+            pipe.cancel()

@@ -1,0 +1,1 @@
+"""Running our program on MP-SPDZ's parties, and talking to them."""

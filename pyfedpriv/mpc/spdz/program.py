@@ -1,0 +1,48 @@
+"""What `mean.mpc` is compiled with."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import limits
+from ..._core import Input
+from ...errors import InputError
+from ...settings import Secure
+from ..protocols import PROTOCOLS
+
+SOURCE = Path(__file__).with_name("mean.mpc")
+VERSION = 1
+_CHUNK = 2**14  # Values in a frame: enough to hide the program's overhead, and few enough to stay in the cache.
+
+
+@dataclass(frozen=True)
+class Program:
+    protocol: str
+    method: Input
+    chunk: int
+    chunks: int
+    min_clients: int
+    keeps: bool = False
+    """Whether the parties can store an input and use it again. No deployed program can."""
+
+    @classmethod
+    def fitting(cls, settings: Secure, length: int, keeps: bool = False) -> "Program":
+        """For vectors of up to that length, in equal chunks so that little is padding."""
+        if not 1 <= length <= limits.SHARED_VALUES:
+            raise InputError(f"MP-SPDZ's parties take 1 to {limits.SHARED_VALUES:,} values, not {length:,}.")
+        chunks = -(-length // _CHUNK)
+        method = getattr(Input, settings.method())
+        return cls(settings.protocol, method, -(-length // chunks), chunks, settings.min_clients, keeps)
+
+    def chunks_for(self, length: int) -> int:
+        return -(-length // self.chunk)
+
+    def arguments(self) -> dict[str, int]:
+        """Each party also greets each client with these."""
+        return {
+            "protocol": list(PROTOCOLS).index(self.protocol),
+            "inputs": self.method.value,
+            "chunk size": self.chunk,
+            "model size": self.chunks,
+            "min_clients": self.min_clients,
+            "storage of inputs": int(self.keeps),
+        }

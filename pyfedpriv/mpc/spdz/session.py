@@ -1,0 +1,81 @@
+"""The two kinds of client that `mean.mpc` has: the controller, and those that give input."""
+
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..._core import Link, LinkError
+from ..certificates import Credentials
+from ..protocols import PROTOCOLS
+from .program import VERSION, Program
+
+STOP, ADD, RECALL, OPEN = range(4)
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to reach the three parties, and the certificates that they must show."""
+
+    connect: Callable[[int], socket.socket]
+    trusted: Sequence[Path]
+    timeout: float
+
+
+@contextmanager
+def linked(
+    route: Route, program: Program, client: int, own: Credentials, preface: Sequence[int] = ()
+) -> Iterator[Link]:
+    """A link to parties that all run this program. A deployment's servers take a `preface` before they start theirs."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(route.connect(party)).fileno() for party in range(len(route.trusted))]
+        files = str(own.certificate), str(own.key), list(map(str, route.trusted))
+        link = Link(sockets, client, *files, PROTOCOLS[program.protocol].share_bits, route.timeout)
+        if preface:
+            link.send(preface)
+        link.check_domain()
+        expected = {"release": VERSION} | program.arguments()
+        greeting = dict(zip(expected, link.receive(len(expected)), strict=True))
+        if other := [name for name in expected if greeting[name] != expected[name]]:
+            raise LinkError(f"the servers run with another {' and '.join(other)}")
+        yield link
+
+
+def give_input(link: Link, program: Program, ticket: int, values: np.ndarray) -> None:
+    """Returns once all three parties have added the encoded values."""
+    link.send([ticket, program.chunks_for(len(values))])
+    link.upload(values, program.chunk, program.method)
+    link.receive(1)
+
+
+@dataclass(frozen=True)
+class Controller:
+    link: Link
+    program: Program
+
+    def invite(self, client: int, length: int, slot: int = -1) -> int:
+        """The ticket that the client must show. Within a sum, clients come in rising order."""
+        ticket = secrets.randbits(63)
+        self.link.send([ADD, client, self.program.chunks_for(length), ticket, slot])
+        return ticket
+
+    def confirm(self) -> None:
+        """Wait until the invited client's input is in."""
+        self.link.receive(1)
+
+    def recall(self, client: int, length: int, slot: int) -> None:
+        """Add an input that was stored in that slot."""
+        self.link.send([RECALL, client, self.program.chunks_for(length), 0, slot])
+        self.confirm()
+
+    def open(self, length: int) -> np.ndarray:
+        """The sum, on which all three parties must agree."""
+        self.link.send([OPEN, 0, 0, 0, 0])
+        return self.link.download(length, self.program.chunk)
+
+    def stop(self) -> None:
+        self.link.send([STOP, 0, 0, 0, 0])

@@ -1,0 +1,34 @@
+"""Named tensors as one vector of ring elements."""
+
+import numpy as np
+import torch
+
+from ..update import State
+from .shares import decode, encode
+
+
+def flat(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor if tensor.dtype == torch.float32 else tensor.double()).reshape(-1).numpy(force=True)
+
+
+class Layout:
+    """Tensors lie in the order of their names, so hosts agree on it however their models were built."""
+
+    def __init__(self, like: State) -> None:
+        self._forms = {name: (value.shape, value.device) for name, value in like.items()}
+        self._places, self.length = {}, 0
+        for name in sorted(like):
+            self._places[name] = slice(self.length, self.length + like[name].numel())
+            self.length += like[name].numel()
+
+    def encode(self, state: State, weight: float) -> np.ndarray:
+        vector = np.empty(self.length, np.uint64)
+        for name, place in self._places.items():
+            encode(flat(state[name]), weight, name, vector[place])
+        return vector
+
+    def decode(self, vector: np.ndarray) -> State:
+        return {
+            name: torch.from_numpy(decode(vector[self._places[name]])).reshape(shape).to(device)
+            for name, (shape, device) in self._forms.items()
+        }

@@ -1,0 +1,217 @@
+"""Three servers, a coordinator and four clients, as separate processes."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import cv2
+import pytest
+import torch
+from roles import Role
+from safetensors.torch import load_file
+from wire import call, read_frame
+
+from pyfedpriv.data.signs import synthetic_signs
+from pyfedpriv.federated.classification import as_client
+from pyfedpriv.federated.guidance import combined, explore
+from pyfedpriv.mpc.certificates import Credentials
+from pyfedpriv.mpc.deployment.config import read_deployment
+from pyfedpriv.mpc.deployment.training import build_federation, read_images
+from pyfedpriv.mpc.local import local_mean
+from pyfedpriv.mpc.spdz.workspace import free_ports
+
+CLIENTS = ["ada", "ben", "cy", "dee"]
+HOSTS = ["coordinator", "server0", "server1", "server2", *CLIENTS]
+MODEL = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Conv2d(3, 6, 3, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Flatten(), nn.Linear(24, 3))
+"""
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+@pytest.fixture
+def namespaces():
+    """A network for each host, joined by a bridge that has one of its own."""
+    names = {host: f"pyfedpriv-{os.getpid()}-{host}" for host in ("hub", *HOSTS)}
+    try:
+        ip("netns", "add", hub := names["hub"])
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    try:
+        ip("-n", hub, "link", "add", "switch", "up", "type", "bridge")
+        for number, host in enumerate(HOSTS, 1):
+            ip("netns", "add", names[host])
+            ip(
+                "-n",
+                hub,
+                "link",
+                "add",
+                host,
+                "up",
+                "master",
+                "switch",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                names[host],
+            )
+            ip("-n", names[host], "address", "add", f"10.0.0.{number}/24", "dev", "eth0")
+            ip("-n", names[host], "link", "set", "eth0", "up")
+        yield names
+    finally:
+        for name in names.values():
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+class Fleet:
+    """Each host has a folder of its own, with no key but its own."""
+
+    def __init__(self, cli, namespaces, **settings):
+        self.namespaces, self.roles = namespaces, []
+        places = [f"10.0.0.{i}:7000" for i in (1, 2, 3, 4)] if namespaces else [f"127.0.0.1:{p}" for p in free_ports(4)]
+        table = {"coordinator": places[0], "servers": places[1:], "clients": CLIENTS, "classes": [0, 4, 8]}
+        table |= {"model": "model.py:build", "size": 8, "rounds": 3, "epochs": 4, "rate": 0.1, "timeout": 30} | settings
+        Path("all").mkdir()
+        Path("all/model.py").write_text(MODEL)
+        Path("all/fleet.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()))
+        cli("mpc", "certificates", "all/fleet.toml")
+        for host in HOSTS:
+            shutil.copytree("all", host, ignore=shutil.ignore_patterns("*.key"))
+            shutil.copy(f"all/certificates/{host}.key", f"{host}/certificates")
+        signs = synthetic_signs(8, 40).train
+        held = {"ada": (0, 4), "ben": (4, 8), "cy": (0, 4, 8), "dee": (8,), "coordinator": (0, 4, 8)}
+        for turn, (host, labels) in enumerate(held.items()):
+            for index in range(turn, len(signs), len(held)):
+                if (label := signs.labels[index]) in labels:
+                    Path(f"{host}/data/{label}").mkdir(parents=True, exist_ok=True)
+                    cv2.imwrite(f"{host}/data/{label}/{index}.png", signs.images[index])
+        self.deployment = read_deployment(Path("all/fleet.toml"))
+
+    def start(self, host, *faults):
+        config, data = Path(host, "fleet.toml").absolute(), ("--data", Path(host, "data").absolute(), "--device", "cpu")
+        if host == "coordinator":
+            words = "coordinator", config, *data, "--seed", 1, "--out", Path("out").absolute()
+        else:
+            words = ("server", config, host[-1]) if host.startswith("server") else ("client", config, host, *data)
+        environment = {name: os.environ[name] for name in ("MP_SPDZ_HOME", "TMPDIR")}
+        log = Path(f"{host}-{len(self.roles)}.log").absolute()
+        self.roles.append(Role(words, log, environment, self.namespaces.get(host), faults))
+        return self.roles[-1]
+
+    def start_all(self, **faults):
+        return {host: self.start(host, *faults.get(host, ())) for host in HOSTS}
+
+    def check_result(self, expected):
+        """The checkpoint is, bit for bit, that of one process training on those clients in each round."""
+        result = json.loads(Path("out/result.json").read_text())
+        assert [entry["clients"] for entry in result["rounds"]] == expected
+        clients = [as_client(read_images(self.deployment, Path(name, "data")), "cpu") for name in CLIENTS]
+        federation = build_federation(self.deployment, clients, 1, torch.device("cpu"))
+        federation.aggregate, federation.participants = local_mean, lambda at: list(map(CLIENTS.index, expected[at]))
+        matrices = [explore(federation, i, self.deployment.fleet.exploration()) for i in federation.participants(0)]
+        federation.guidance = combined(matrices, len(matrices), "client", local_mean, federation.state)
+        for _ in expected[1:]:
+            federation.step()
+        saved = load_file("out/model.safetensors")
+        torch.testing.assert_close(saved, federation.state, rtol=0, atol=0)
+        federation.task.model.load_state_dict(saved)
+        return result
+
+
+@pytest.fixture
+def fleet(installation, cli):
+    made, threads = [], torch.get_num_threads()
+    torch.set_num_threads(1)  # As in the roles, so that sums round alike.
+    yield lambda namespaces=None, **settings: made.append(Fleet(cli, namespaces or {}, **settings)) or made[-1]
+    torch.set_num_threads(threads)
+    for role in made[-1].roles if made else ():
+        role.process.kill()
+        role.process.join()
+
+
+def test_hosts_finish_without_a_client_that_never_comes_back(namespaces, fleet):
+    hosts = fleet(namespaces)
+    roles = hosts.start_all(ben=[("upload", signal.SIGKILL, 3)])
+    roles["coordinator"].ends(saying="ben did not finish its upload")
+    for name in ("ada", "cy", "dee"):
+        roles[name].ends(saying="gave input to 3 of its rounds")
+    rest = ["ada", "cy", "dee"]
+    assert hosts.check_result([CLIENTS, CLIENTS, rest, rest])["accuracy"] > 0.6
+    assert sorted(path.name for path in Path("out").iterdir()) == ["model.safetensors", "result.json"]
+    for number in range(3):
+        roles[f"server{number}"].process.terminate()
+        roles[f"server{number}"].ends()
+
+
+def test_training_outlasts_a_stalled_client_and_a_killed_party(fleet):
+    hosts = fleet(timeout=8, protocol="psreplicated2k", rounds=2)
+    roles = hosts.start_all(cy=[("upload", signal.SIGSTOP, 2)], coordinator=[("party", 3, 1)])
+    roles["coordinator"].ends(saying="Lost cy: it did not answer in time")
+    assert "Round 2 is held up" in roles["coordinator"].said
+    assert "party 1 was killed" in roles["server1"].said
+    hosts.check_result([CLIENTS, ["ada", "ben", "dee"], ["ada", "ben", "dee"]])
+
+
+def test_an_opened_round_is_repeated_only_with_the_same_clients(fleet):
+    hosts = fleet(rounds=2)
+    roles = hosts.start_all(coordinator=[("opened", 3)])
+    roles["coordinator"].ends(-signal.SIGKILL, "Round 1 is done")
+    roles["dee"].process.kill()
+    config = Path("coordinator/fleet.toml")
+    original = config.read_text()
+    config.write_text(original + "patience = 2\n")
+    hosts.start("coordinator").ends(1, "dee must come back with the same data")
+    config.write_text(original)
+    coordinator, image = hosts.start("coordinator"), next(Path("dee/data/8").iterdir())
+    picture = image.read_bytes()
+    image.write_bytes(next(Path("ada/data/0").iterdir()).read_bytes())
+    changed = hosts.start("dee")
+    coordinator.says("dee must come back with the same data")
+    changed.process.kill()
+    image.write_bytes(picture)
+    hosts.start("dee")
+    coordinator.ends(saying="Going on after round 1")
+    hosts.check_result([CLIENTS] * 3)
+
+
+def test_only_the_roster_gets_in(fleet):
+    hosts = fleet(rounds=1)
+    servers = [hosts.start(f"server{number}") for number in range(3)]
+    coordinator = hosts.start("coordinator")
+    coordinator.says("Listening")
+    servers[0].says("listening")
+    (stranger := Credentials(Path("stranger"), "ada")).create("pyfedpriv ada")
+    ben = hosts.deployment.credentials("ben")
+    visits = [(b"1", None), (b"1", stranger), (b"1", ben), (b"0", ben), (b"P1", ben), (b"5", ben), (b"9" * 99, ben)]
+    for label, shown in visits:
+        with socket.create_connection(hosts.deployment.servers[0], 60) as plain, pytest.raises((OSError, EOFError)):
+            read_frame(call(plain, label, shown))
+    shutil.copytree("stranger", "ada/certificates", dirs_exist_ok=True)
+    hosts.start("ada").ends(1, "The coordinator does not accept")
+    for suffix in ("pem", "key"):
+        shutil.copy(f"all/certificates/ada.{suffix}", "ada/certificates")
+    shutil.copy(stranger.certificate, "ada/certificates/coordinator.pem")
+    hosts.start("ada").ends(1, "its certificate is not the one on file")
+    shutil.copy("all/certificates/coordinator.pem", "ada/certificates")
+    Path("ada/fleet.toml").write_text(Path("all/fleet.toml").read_text() + "min_clients = 4\n")
+    hosts.start("ada").ends(2, "configuration differs in min_clients")
+    shutil.copy("all/fleet.toml", "ada")
+    hosts.start("server1").ends(1, "Address already in use")
+
+    shutil.copy(stranger.certificate, "dee/certificates/server2.pem")
+    clients = [hosts.start(name) for name in CLIENTS]
+    coordinator.ends(saying="dee could not upload")
+    clients[3].says("server 2 did not present the certificate")
+    assert servers[0].said.count("Refused a connection") == len(visits)
+    assert "it calls as ada, with the certificate of ben" in servers[0].said
+    hosts.check_result([CLIENTS[:3]] * 2)

@@ -1,0 +1,125 @@
+"""The processes of a deployment, each running the real command. They are forked, so torch is imported only once."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "pyfedpriv.cli", *(f"pyfedpriv.mpc.deployment.{role}" for role in ("client", "coordinator"))]
+)
+
+
+def parties_under(folder, number=None):
+    """The processes that run in a temporary folder: parties and their wardens, or one party."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if (process / "cwd").readlink().is_relative_to(folder) and (
+                number is None or f"\0-p\0{number}\0" in (process / "cmdline").read_text()
+            ):
+                found.append(int(process.name))
+        except OSError:
+            continue
+    return found
+
+
+def until(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.02)
+
+
+def _fail_mid_upload(how, upload):
+    """Send the ticket and no shares, at the client's nth upload."""
+    from pyfedpriv.mpc.deployment import client
+
+    whole, calls = client.give_input, iter(range(1, 1000))
+
+    def give_input(link, program, ticket, values):
+        if next(calls) == upload:
+            link.send([ticket, program.chunks_for(len(values))])
+            os.kill(os.getpid(), how)
+        whole(link, program, ticket, values)
+
+    client.give_input = give_input
+
+
+def _die_after_opening(opening):
+    from pyfedpriv.mpc.spdz.session import Controller
+
+    whole, calls = Controller.open, iter(range(1, 1000))
+
+    def open_sum(self, length):
+        total = whole(self, length)
+        if next(calls) == opening:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return total
+
+    Controller.open = open_sum
+
+
+def _kill_party_before(opening, number):
+    from pyfedpriv.mpc.spdz.session import Controller
+
+    whole, calls = Controller.open, iter(range(1, 1000))
+
+    def open_sum(self, length):
+        if next(calls) == opening:
+            (party,) = parties_under(os.environ["TMPDIR"], number)
+            os.kill(party, signal.SIGKILL)
+        return whole(self, length)
+
+    Controller.open = open_sum
+
+
+FAULTS = {"upload": _fail_mid_upload, "opened": _die_after_opening, "party": _kill_party_before}
+
+
+def _play(arguments, log, environment, namespace, faults):
+    import tempfile
+
+    import torch
+
+    from pyfedpriv.cli import main
+
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    torch.set_num_threads(1)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if namespace:
+        with Path("/run/netns", namespace).open() as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+    for name, *details in faults:
+        FAULTS[name](*details)
+    main(["mpc", *arguments])
+
+
+class Role:
+    def __init__(self, arguments, log, environment, namespace=None, faults=()):
+        self._log = log
+        log.write_text("")
+        self.process = _CONTEXT.Process(
+            target=_play, args=(list(map(str, arguments)), log, environment, namespace, faults)
+        )
+        self.process.start()
+
+    @property
+    def said(self):
+        return self._log.read_text()
+
+    def says(self, text):
+        until(lambda: text in self.said or not self.process.is_alive())
+        assert text in self.said, self.said
+
+    def ends(self, code=0, saying=""):
+        self.process.join(120)
+        assert self.process.exitcode == code, self.said
+        assert saying in self.said
+        assert "TRACEBACK" not in self.said.upper()
