@@ -15,7 +15,7 @@
 namespace fedpriv {
 namespace {
 
-constexpr int slice_ms = 50;
+constexpr int slice_ms = 50, buffer_bytes = 1 << 17;
 
 std::string reason() {
     const unsigned long error = ERR_peek_error();
@@ -52,21 +52,33 @@ void Deadline::wait(int socket, short events, const std::string& who) {
     } while (poll(&watched, 1, slice_ms) <= 0);
 }
 
-Connection::Connection(int socket, std::string name, const Identity& own, const std::string& trusted, Deadline& deadline)
-    : socket(socket), label(std::move(name)), deadline(deadline) {
+Identity::Identity(int client, const std::string& certificate, const std::string& key)
+    : client(client), context(SSL_CTX_new(TLS_client_method()), SSL_CTX_free) {
     ERR_clear_error();
-    const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> owner(SSL_CTX_new(TLS_client_method()), SSL_CTX_free);
-    SSL_CTX* context = owner.get();
-    require(context && SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION), "TLS");
-    // MP-SPDZ speaks TLS 1.2 and takes the first cipher that it is offered. AES-128 is the quickest.
-    require(SSL_CTX_set_cipher_list(context, "ECDHE+AES128+AESGCM:ECDHE+AESGCM"), "AES-GCM");
-    require(SSL_CTX_use_certificate_file(context, own.certificate.c_str(), SSL_FILETYPE_PEM) == 1, own.certificate);
-    require(SSL_CTX_use_PrivateKey_file(context, own.key.c_str(), SSL_FILETYPE_PEM) == 1, own.key);
-    require(SSL_CTX_load_verify_file(context, trusted.c_str()), trusted);
-    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
-    SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);  // Safe: a frame that is cut short is an error.
-    tls.reset(SSL_new(context));
-    require(tls && SSL_set_fd(tls.get(), socket), "TLS");
+    SSL_CTX* raw = context.get();
+    require(raw && SSL_CTX_set_min_proto_version(raw, TLS1_2_VERSION), "TLS");
+    // MP-SPDZ speaks TLS 1.2 and takes the first of each list. These are the quickest at 128 bits of security.
+    require(SSL_CTX_set_cipher_list(raw, "ECDHE+AES128+AESGCM:ECDHE+AESGCM"), "AES-GCM");
+    require(SSL_CTX_set1_groups_list(raw, "P-256"), "P-256");
+    require(SSL_CTX_use_certificate_file(raw, certificate.c_str(), SSL_FILETYPE_PEM) == 1, certificate);
+    require(SSL_CTX_use_PrivateKey_file(raw, key.c_str(), SSL_FILETYPE_PEM) == 1, key);
+    SSL_CTX_set_verify(raw, SSL_VERIFY_PEER, nullptr);
+    SSL_CTX_set_options(raw, SSL_OP_IGNORE_UNEXPECTED_EOF);  // Safe: a frame that is cut short is an error.
+    SSL_CTX_set_read_ahead(raw, 1);
+    SSL_CTX_set_default_read_buffer_len(raw, buffer_bytes);
+}
+
+Connection::Connection(int socket, std::string name, const Identity& own, const std::string& trusted, Deadline& limit)
+    : socket(socket), label(std::move(name)), deadline(limit), tls(SSL_new(own.context.get()), SSL_free) {
+    ERR_clear_error();
+    const std::unique_ptr<X509_STORE, decltype(&X509_STORE_free)> store(X509_STORE_new(), X509_STORE_free);
+    require(store && X509_STORE_load_file(store.get(), trusted.c_str()), trusted);
+    require(tls && SSL_set1_verify_cert_store(tls.get(), store.get()) && SSL_set_rfd(tls.get(), socket), "TLS");
+    // Unbuffered, every record of 16 KB would be a system call and a wake-up of its own.
+    BIO* buffer = BIO_new(BIO_f_buffer());
+    SSL_set0_wbio(tls.get(), buffer);
+    require(buffer && BIO_set_write_buffer_size(buffer, buffer_bytes), "TLS");
+    BIO_push(buffer, BIO_new_socket(socket, BIO_NOCLOSE));
 
     const int on = 1;
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -112,6 +124,8 @@ void Connection::read(void* data, size_t size) {
 void Connection::write(const void* data, size_t size) {
     size_t written;
     complete([&] { return SSL_write_ex(tls.get(), data, size, &written); });
+    for (BIO* buffer = SSL_get_wbio(tls.get()); BIO_flush(buffer) <= 0; deadline.wait(socket, POLLOUT, label))
+        if (!BIO_should_retry(buffer)) throw Failure(label + " closed the connection");
     sent += size;
 }
 

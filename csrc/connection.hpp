@@ -29,8 +29,10 @@ private:
 };
 
 struct Identity {
+    Identity(int client, const std::string& certificate, const std::string& key);
+
     int client;
-    std::string certificate, key;
+    std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context;
 };
 
 class Connection {
@@ -51,7 +53,7 @@ private:
     int socket;
     std::string label;
     Deadline& deadline;
-    std::unique_ptr<SSL, decltype(&SSL_free)> tls{nullptr, SSL_free};
+    std::unique_ptr<SSL, decltype(&SSL_free)> tls;
 };
 
 // The name under which OpenSSL looks a certificate up in a folder.

@@ -23,7 +23,7 @@ std::unique_ptr<Link> open_link(const std::array<int, parties>& sockets, int cli
                                 const std::string& key, const std::array<std::string, parties>& trusted, int share_bits,
                                 double timeout) {
     py::gil_scoped_release released;
-    return std::make_unique<Link>(sockets, Identity{client, certificate, key}, trusted, share_bits,
+    return std::make_unique<Link>(sockets, Identity(client, certificate, key), trusted, share_bits,
                                   Deadline(timeout, raise_pending_signals));
 }
 

@@ -12,6 +12,7 @@ from ..protocols import PROTOCOLS
 SOURCE = Path(__file__).with_name("mean.mpc")
 VERSION = 1
 _CHUNK = 2**14  # Values in a frame: enough to hide the program's overhead, and few enough to stay in the cache.
+_MOST_CHUNKS = 128  # The program grows with their number, and so does the time to compile it.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Program:
         """For vectors of up to that length, in equal chunks so that little is padding."""
         if not 1 <= length <= limits.SHARED_VALUES:
             raise InputError(f"MP-SPDZ's parties take 1 to {limits.SHARED_VALUES:,} values, not {length:,}.")
-        chunks = -(-length // _CHUNK)
+        chunks = min(-(-length // _CHUNK), _MOST_CHUNKS)
         method = getattr(Input, settings.method())
         return cls(settings.protocol, method, -(-length // chunks), chunks, settings.min_clients, keeps)
 
