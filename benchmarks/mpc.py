@@ -107,7 +107,7 @@ def cost(protocol: str, inputs: str, clients: int, job: str) -> dict[str, Any]:
     """The mean of a few rounds. Preprocessing is what MP-SPDZ itself counts as such; the rest is online."""
     whole, slow = length_of(models(1)[0]), protocol == "spdz2k" or (protocol, inputs) == ("psreplicated2k", "masks")
     states = models(clients, SPDZ2K_VALUES if protocol == "spdz2k" else None)
-    repeats, scale = 1 if slow or clients > 20 else 3, whole / length_of(states[0])
+    repeats, scale = 1 if slow or clients > CLIENTS else 3, whole / length_of(states[0])
     weights = [1] * clients if job == "guidance" else list(range(100, 100 + clients))
 
     def given() -> Iterator[State]:

@@ -27,7 +27,7 @@ def check_company(clients: int) -> None:
 
 
 @numba.njit(cache=True, nogil=True)
-def _round(values: np.ndarray, factor: float, out: np.ndarray) -> int:
+def _round(values: np.ndarray, factor: float, out: np.ndarray, less: Shares | None) -> int:
     """Count the values that do not fit."""
     unfit = 0
     for i in range(len(values)):
@@ -35,12 +35,14 @@ def _round(values: np.ndarray, factor: float, out: np.ndarray) -> int:
         fits = abs(value) < LARGEST
         unfit += not fits
         out[i] = np.uint64(np.int64(np.rint(value * factor if fits else 0.0)))
+        if less is not None:
+            out[i] -= less[0][i] + less[1][i]
     return unfit
 
 
-def encode(values: np.ndarray, weight: float, name: str, out: np.ndarray) -> None:
-    """Write weight * values, which are flat floats, as ring elements."""
-    unfit = _round(values, weight * SCALE, out)
+def encode(values: np.ndarray, weight: float, name: str, out: np.ndarray, less: Shares | None = None) -> None:
+    """Write weight * values, which are flat floats, as ring elements; `less` two shares, if given."""
+    unfit = _round(values, weight * SCALE, out, less)
     if unfit and not np.isfinite(values).all():
         raise InputError(f"{name} holds NaN or infinity, which cannot be shared.")
     if unfit:
@@ -51,9 +53,7 @@ def split(values: np.ndarray, weight: float, name: str) -> Shares:
     """Three additive shares of the encoded values. Any two are uniformly random."""
     first, second = (np.frombuffer(ssl.RAND_bytes(8 * len(values)), np.uint64) for _ in range(2))
     third = np.empty(len(values), np.uint64)
-    encode(values, weight, name, third)
-    third -= first
-    third -= second
+    encode(values, weight, name, third, (first, second))
     return first, second, third
 
 
