@@ -30,6 +30,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _repeated(joint: str) -> dict[str, Any]:
+    return {"multiple": True, "callback": lambda context, option, values: joint.join(values) if values else None}
+
+
 def settings(defaults: Settings) -> Decorator:
     """A flag for each setting. One that is not given arrives as None."""
 
@@ -39,7 +43,7 @@ def settings(defaults: Settings) -> Decorator:
             command = click.option(
                 f"{name}/--no-{name[2:]}" if kind is bool else name,
                 type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
-                default=None,
+                **(_repeated(rules["joined"]) if rules["joined"] else {"default": None}),
                 metavar=rules["metavar"],
                 help=rules["help"] + ("" if default is None else f"  [default: {default}]"),
             )(command)

@@ -29,6 +29,7 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     from ..data.folders import read_labelled
     from ..devices import choose_device
     from ..federated.fleet import train_fleet
+    from ..federated.private import privacy_text
     from ..federated.resuming import PROGRESS
     from ..models import load_model
     from ..mpc.backends import NOTICES, check_backend
@@ -60,6 +61,8 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     (out / PROGRESS).unlink(missing_ok=True)
     if settings.algorithm == "ppflex":
         click.echo(NOTICES[settings.secure.backend])
+    if result["privacy"]:
+        click.echo(privacy_text(result["privacy"]))
     scored = result["scored_on"]
     click.echo(
         f"{settings.algorithm}, round {settings.rounds}: accuracy {result['accuracy']:.4f} on {scored['images']:,} "

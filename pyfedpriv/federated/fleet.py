@@ -13,12 +13,15 @@ from ..data.labelled import Labelled
 from ..data.partitions import dirichlet_partition
 from ..mpc.backends import SecureMean, secure_mean
 from ..progress import Progress, silent
-from ..seeds import digest, stream
+from ..seeds import digest, stream, torch_stream
 from ..settings import Fleet
-from ..update import State, checkpoint_bytes
+from ..settings.defences import LocalStatistics
+from ..update import State, checkpoint_bytes, snapshot
 from .classification import accuracy, as_client, classifier_task
 from .guidance import combined, explore
+from .local import use_own_statistics
 from .loop import Federation, plain_mean
+from .private import privacy_spent
 from .resuming import read_progress, restore, save_progress
 
 FORMAT = 1
@@ -88,6 +91,15 @@ def _train(
 
     curve = earlier[0]["curve"] if earlier else []
     sample = as_client(test[stream(0, "curve").permutation(len(test))[:_CURVE_IMAGES]], device)
+
+    def load() -> State:
+        """The global model. If BatchNorm's statistics stay local, then as client 0 holds it."""
+        task.model.load_state_dict(federation.state)
+        if federation.payload.defence.find(LocalStatistics):
+            with torch_stream(seed, "statistics"):
+                use_own_statistics(task, federation.clients[0], settings.batch_size)
+        return snapshot(task.model)
+
     progress("Training", federation.round, settings.rounds)
     while federation.round < settings.rounds:
         if settings.refresh and federation.round:
@@ -96,26 +108,29 @@ def _train(
             federation.guidance = combine((matrices[client] for client in previous), len(previous), aggregate=again)
         federation.step()
         if federation.round % settings.every == 0:
-            task.model.load_state_dict(federation.state)
+            load()
             curve.append({"round": federation.round, "accuracy": accuracy(task, sample)})
         if saved:
             save_progress(saved, federation, identity, curve)
         progress("Training", federation.round, settings.rounds)
 
-    task.model.load_state_dict(federation.state)
-    sizes = np.array([len(part) for part in parts])
-    trained = sum(sizes[federation.participants(round + 1)].sum() for round in range(settings.rounds)) * settings.epochs
+    final, sizes, turns = load(), np.array([len(part) for part in parts]), np.zeros(len(parts), int)
+    for round in range(settings.rounds):
+        turns[federation.participants(round + 1)] += 1
+    explorations = np.isin(np.arange(len(parts)), explorers) * int(guided)
+    spent = privacy_spent(sizes.tolist(), (federation.training, turns), (settings.exploration(), explorations))
     used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate, "normalise": normalise}
     result = {
         "format": FORMAT,
         "accuracy": accuracy(task, as_client(test, device)),
         "scored_on": {"split": scored_on, "images": len(test)},
-        "images_processed": int(trained + guided * sizes[explorers].sum() * settings.explore_epochs),
+        "images_processed": int(sizes @ (turns * settings.epochs + explorations * settings.explore_epochs)),
         "parameters": sum(value.numel() for value in task.model.parameters()),
         "image_shape": data.image_shape,
         "classes": data.classes,
+        "privacy": spent,
         "warnings": settings.warnings(),
         "settings": settings.flat() | used | {"seed": seed, "device": str(device)},
         "curve": curve,
     }
-    return result, federation.state
+    return result, final

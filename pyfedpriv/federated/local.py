@@ -1,14 +1,18 @@
 """What one client does in a round."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from ..settings import Training
+from ..settings.defences import Defence, PrivateSgd
 from ..task import Task
 from ..update import State
+from .private import private_steps
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,21 @@ def _batches(count: int, size: int, generator: np.random.Generator) -> list[Tens
     )
 
 
+def _plain_steps(
+    task: Task, client: Client, optimiser: torch.optim.Optimizer, training: Training, generator: np.random.Generator
+) -> Iterator[None]:
+    one_step = training.algorithm == "fedsgd"
+    for _ in range(1 if one_step else training.epochs):
+        batches = _batches(len(client), training.batch_size, generator)
+        for step in [batches] if one_step else [[batch] for batch in batches]:
+            for batch in step:
+                loss = task.loss(task.logits(client.images[batch]), client.labels[batch])
+                (loss * (len(batch) / sum(map(len, step)))).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            yield
+
+
 def train_locally(
     task: Task, client: Client, training: Training, generator: np.random.Generator, guidance: State | None = None
 ) -> None:
@@ -47,14 +66,17 @@ def train_locally(
     else:
         optimiser = torch.optim.SGD(named.values(), training.rate, training.momentum, foreach=True)
     guided = [(named[name].detach(), named[name].detach().clone(), scale) for name, scale in (guidance or {}).items()]
-    one_step = training.algorithm == "fedsgd"
-    for _ in range(1 if one_step else training.epochs):
-        batches = _batches(len(client), training.batch_size, generator)
-        for step in [batches] if one_step else [[batch] for batch in batches]:
-            for batch in step:
-                loss = task.loss(task.logits(client.images[batch]), client.labels[batch])
-                (loss * (len(batch) / sum(map(len, step)))).backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            for value, previous, scale in guided:
-                value.copy_(previous.lerp_(value, scale))
+    if private := Defence.parse(training.defence).find(PrivateSgd):
+        steps = private_steps(task, client.images, client.labels, optimiser, training, private, generator)
+    else:
+        steps = _plain_steps(task, client, optimiser, training, generator)
+    for _ in steps:
+        for value, previous, scale in guided:
+            value.copy_(previous.lerp_(value, scale))
+
+
+@torch.no_grad()
+def use_own_statistics(task: Task, client: Client, batch_size: int) -> None:
+    """Fill in BatchNorm's statistics from a client's images, as it must if they were never shared."""
+    batches = _batches(len(client), batch_size, np.random.default_rng(0))
+    update_bn((task.transform(client.images[batch]) for batch in batches), task.model)

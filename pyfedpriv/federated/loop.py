@@ -9,8 +9,10 @@ import torch
 from ..errors import ComputationError, InputError
 from ..seeds import stream, torch_stream
 from ..settings import Training
+from ..settings.defences import Defence
 from ..task import Task
 from ..update import State, Update, listing, snapshot
+from .defences import Payload, check_defence
 from .local import Client, train_locally
 
 Aggregator = Callable[[Iterable[State], Sequence[int]], State]
@@ -49,6 +51,8 @@ class Federation:
     guidance: State | None = None
 
     def __post_init__(self) -> None:
+        self.payload = Payload(self.task.model, Defence.parse(self.training.defence))
+        check_defence(self.payload.defence, self.task.model)
         self.state = snapshot(self.task.model)
         self.velocity: State = {}
         self.round = 0
@@ -64,7 +68,7 @@ class Federation:
         def sent() -> Iterator[State]:
             for index in chosen:
                 state = self.train(index, self.decayed())
-                observe(Update(self.state, state, self.round, (index,)))
+                observe(Update(self.state, state, self.round, (index,), self.training.defence))
                 yield state
 
         try:
@@ -86,10 +90,20 @@ class Federation:
                 change = (self.state[name] - mean[name]).to(self.state[name])
                 velocity = self.velocity.setdefault(name, torch.zeros_like(change))
                 mean[name] = self.state[name] - velocity.lerp_(change, 1 - self.server_momentum)
-        self.state = rounded_like(mean, self.state)
+        state = rounded_like(mean, self.state)
+        self.state = self.payload.completed(self.state, state) if self.payload.defence else state
 
     def train(self, index: int, training: Training) -> State:
-        """What one client makes of the global weights. Round 0 is FedLEx's exploration."""
+        """What one client sends, starting from the global weights. Round 0 is FedLEx's exploration."""
+        return self.defended(self.trained(index, training), index)
+
+    def defended(self, state: State, *purpose: object) -> State:
+        if not self.payload.defence:
+            return state
+        return self.payload.defended(self.state, state, stream(self.seed, "defence", self.round, *purpose).bytes)
+
+    def trained(self, index: int, training: Training) -> State:
+        """A client's own weights after its training."""
         self.task.model.load_state_dict(self.state)
         with torch_stream(self.seed, "dropout", self.round, index):
             batches = stream(self.seed, "batches", self.round, index)

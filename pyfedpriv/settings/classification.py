@@ -6,6 +6,7 @@ from .. import limits
 from ..errors import InputError
 from ..mpc.protocols import PROTOCOLS
 from .base import Settings, setting
+from .defences import Defence, SecureMean, defence_setting, tidied
 from .secure import Secure
 from .segmentation import Training
 
@@ -51,11 +52,13 @@ class _Common(Settings):
 
     def training(self, guided: bool) -> Training:
         rate = self.rate or _PLAIN_RATES[self.optimiser] * (_GUIDED_FACTOR if guided else 1)
-        return Training(epochs=self.epochs, batch_size=self.batch_size, optimiser=self.optimiser, rate=rate)
+        return self._local(self.epochs, rate)
 
     def exploration(self) -> Training:
-        rate = self.explore_rate or _PLAIN_RATES[self.optimiser]
-        return Training(epochs=self.explore_epochs, batch_size=self.batch_size, optimiser=self.optimiser, rate=rate)
+        return self._local(self.explore_epochs, self.explore_rate or _PLAIN_RATES[self.optimiser])
+
+    def _local(self, epochs: int, rate: float) -> Training:
+        return Training(epochs=epochs, batch_size=self.batch_size, optimiser=self.optimiser, rate=rate)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +78,14 @@ class Fleet(_Common):
     rate_decay: float = setting(1.0, "Multiplies the rate after each round.", above=0, high=1)
     validation: float = setting(0.0, "Hold out this share of the training tracks, and score on it.", low=0, high=0.9)
     every: int = setting(1, "Rounds between points of the accuracy curve.", low=1)
+    defence: str | None = defence_setting()
     secure: Secure = field(default_factory=Secure)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "defence", tidied(self.defence))
+        if Defence.parse(self.defence).find(SecureMean):
+            raise InputError("Here secure aggregation is an algorithm, and no defence. Set algorithm to ppflex.")
         self._require_clients("explorers")
         if self.refresh and self.algorithm == "fedavg":
             raise InputError("refresh renews the guidance, and fedavg has none. Leave it out.")
@@ -92,6 +99,9 @@ class Fleet(_Common):
                 raise InputError("normalise must be client for ppflex: its servers only add shares.")
         elif self.secure.backend != "local":
             raise InputError(f"{self.algorithm} averages in the clear, on no back end. Set algorithm to ppflex.")
+
+    def _local(self, epochs: int, rate: float) -> Training:
+        return super()._local(epochs, rate).updated({"defence": self.defence})
 
     def _means(self) -> dict[str, int]:
         """The settings that say over how many clients a mean is taken."""

@@ -6,6 +6,7 @@ from typing import Any
 from .. import limits
 from ..errors import InputError
 from .base import Settings, setting
+from .defences import defence_setting, tidied
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,11 @@ class Training(Settings):
     optimiser: str = setting("sgd", "The clients' optimiser, made afresh each round.", choices=("sgd", "adam"))
     rate: float = setting(0.01, "The clients' learning rate.", above=0, high=1e6)
     momentum: float = setting(0.0, "The clients' SGD momentum.", low=0, high=0.999)
+    defence: str | None = defence_setting()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "defence", tidied(self.defence))
 
 
 @dataclass(frozen=True, kw_only=True)
