@@ -8,6 +8,8 @@ from .. import limits
 from ..errors import InputError
 from . import display, options
 
+_TILES = 100
+
 
 @click.command()
 @click.argument("library", type=options.PATH)
@@ -27,8 +29,19 @@ from . import display, options
     show_default=True,
     help="paper: the basic gates, and cells no larger than the median.",
 )
-@click.option("--limit", type=click.IntRange(min=1), help="Most masks for each class.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, limits.MASKS_PER_CLASS),
+    help=f"Most masks for each class.  [default: all cells, or {_TILES} tiles]",
+)
+@click.option(
+    "--nm-per-pixel",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="NM",
+    help="Draw tiles of abutted cells at this scale, as a microscope sees them, and not single stretched cells.",
+)
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder of priors to make or add to.")
+@options.seed
 @options.force
 def cells(
     library: Path,
@@ -37,12 +50,16 @@ def cells(
     size: int,
     select: str,
     limit: int | None,
+    nm_per_pixel: float | None,
     out: Path | None,
+    seed: int,
     force: bool,
 ) -> None:
     """Draw a GDS or OASIS cell library as a folder of masks for each class."""
-    from ..data.layouts import Layer, Library, paper_selection, parse_layer
+    from ..data.layouts import Layer, Library, one_row_high, paper_selection, parse_layer
+    from ..data.masks import tiled
     from ..data.priors import add_priors, check_class_name
+    from ..seeds import stream
 
     classes: dict[str, Layer] = {}
     for text in layers:
@@ -54,6 +71,8 @@ def cells(
         check_class_name(name)
         classes[name] = parse_layer(layer)
     outline = parse_layer(boundary) if boundary is not None else None
+    if nm_per_pixel is not None and classes and outline is None:
+        raise InputError("Tiles abut cells at their outlines. Give that layer as --boundary; leave out --layer to list.")
     source = Library(library)
     if not classes:
         display.table(["layer", "cells", "shapes"], [(f"{a}/{b}", *n) for (a, b), n in source.layers().items()])
@@ -64,19 +83,30 @@ def cells(
     source.require([*classes.values(), *([outline] if outline else [])])
     boxes = source.boxes(outline)
     chosen = paper_selection(boxes) if select == "paper" and boxes else boxes
-    if min(len(chosen), limit or len(chosen)) * size**2 > limits.MASK_PIXELS:
+    count = min(len(chosen), limit or len(chosen)) if nm_per_pixel is None else limit or _TILES
+    if count * size**2 > limits.MASK_PIXELS:
         raise InputError(f"The masks would pass the limit of {limits.MASK_PIXELS:,} pixels. Lower --size or --limit.")
-    drawn = {name: source.draw(layer, chosen, size, limit) for name, layer in classes.items()}
+    if nm_per_pixel is None:
+        drawn = {name: source.draw(layer, chosen, size, limit) for name, layer in classes.items()}
+    else:
+        chosen = one_row_high(chosen)
+        drawn = {name: source.draw_to_scale(layer, chosen, size, nm_per_pixel) for name, layer in classes.items()}
     for name, result in drawn.items():
         if not result.masks:
             raise InputError(
                 f"{library}: the class {name} would be empty, as none of the {len(chosen)} selected cells shows its "
                 "layer. Try --select all, a larger --size, or another layer."
             )
-    add_priors({name: result.stacked() for name, result in drawn.items()}, out, force=force)
+    priors = {
+        name: tiled(result.cells(size, nm_per_pixel), count, size, stream(seed, "tiles"))
+        if nm_per_pixel
+        else result.stacked()
+        for name, result in drawn.items()
+    }
+    add_priors(priors, out, force=force)
     click.echo(f"{len(source.cells)} cells, {len(boxes)} with an outline, {len(chosen)} selected.")
     display.table(
-        ["class", "masks", "dropped as empty", "dropped as identical"],
+        ["class", "cells" if nm_per_pixel else "masks", "dropped as empty", "dropped as identical"],
         [(name, len(result.masks), result.empty, result.identical) for name, result in drawn.items()],
     )
-    click.echo(f"Wrote {out}")
+    click.echo(f"Wrote {count} tiles for each class to {out}" if nm_per_pixel else f"Wrote {out}")

@@ -4,12 +4,12 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from statistics import median
+from statistics import median, mode
 
 import gdstk
 import numpy as np
@@ -18,6 +18,7 @@ from .. import limits
 from ..errors import InputError
 from .masks import Masks
 from .raster import rasterise
+from .tiles import SAMPLES, Cells
 
 Layer = tuple[int, int]
 
@@ -49,6 +50,9 @@ class Drawn:
 
     def stacked(self) -> Masks:
         return Masks(tuple(self.masks), np.stack(list(self.masks.values())))
+
+    def cells(self, size: int, nm_per_pixel: float) -> Cells:
+        return Cells(tuple(self.masks), tuple(self.masks.values()), size * SAMPLES, size * nm_per_pixel)
 
 
 class Library:
@@ -116,10 +120,37 @@ class Library:
 
     def draw(self, layer: Layer, boxes: dict[str, np.ndarray], size: int, limit: int | None = None) -> Drawn:
         """Masks of the cells in `boxes`. A limit takes cells spread evenly over the alphabet."""
+        drawn = self._distinct(layer, boxes, lambda box: size)
+        if limit is not None and limit < len(drawn.masks):
+            names = list(drawn.masks)
+            drawn.masks = {name: drawn.masks[name] for name in (names[i * len(names) // limit] for i in range(limit))}
+        return drawn
+
+    def draw_to_scale(self, layer: Layer, boxes: dict[str, np.ndarray], size: int, nm_per_pixel: float) -> Drawn:
+        """Pictures to lay tiles from, of cells that all have one height."""
+        extents = np.array([box[1] - box[0] for box in boxes.values()]).reshape(-1, 2) * 1000
+        height = extents[:, 1].max(initial=0)
+        if boxes and not 2 <= height / nm_per_pixel <= 8 * size:
+            raise InputError(
+                f"{self.path}: a row of cells is {height:g} nm high, which at {nm_per_pixel:g} nm a pixel is "
+                f"{height / nm_per_pixel:.3g} pixels. It must be 2 to {8 * size}: --nm-per-pixel "
+                f"{2 * height / size:.3g} shows two rows."
+            )
+        if extents.prod(1).sum() * (SAMPLES / nm_per_pixel) ** 2 > limits.MASK_PIXELS:
+            raise InputError(f"The cells would pass the limit of {limits.MASK_PIXELS:,} pixels. Raise --nm-per-pixel.")
+
+        def samples(nanometres: float) -> int:
+            return max(1, round(nanometres * SAMPLES / nm_per_pixel))
+
+        return self._distinct(layer, boxes, lambda box: (samples(1000 * (box[1, 0] - box[0, 0])), samples(height)))
+
+    def _distinct(
+        self, layer: Layer, boxes: dict[str, np.ndarray], size: Callable[[np.ndarray], int | tuple[int, int]]
+    ) -> Drawn:
         drawn, seen = Drawn(), set()
         for name, box in boxes.items():
-            mask = rasterise(_outlines(self.cells[name], layer), box, size)
-            key = np.packbits(mask).tobytes()
+            mask = rasterise(_outlines(self.cells[name], layer), box, size(box))
+            key = mask.shape, np.packbits(mask).tobytes()
             if not mask.any():
                 drawn.empty += 1
             elif key in seen:
@@ -127,10 +158,14 @@ class Library:
             else:
                 seen.add(key)
                 drawn.masks[name] = mask
-        if limit is not None and limit < len(drawn.masks):
-            names = list(drawn.masks)
-            drawn.masks = {name: drawn.masks[name] for name in (names[i * len(names) // limit] for i in range(limit))}
         return drawn
+
+
+def one_row_high(boxes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The cells of the commonest height."""
+    heights = {name: round(box[1, 1] - box[0, 1], 6) for name, box in boxes.items()}
+    usual = mode(heights.values()) if heights else None
+    return {name: box for name, box in boxes.items() if heights[name] == usual}
 
 
 def paper_selection(boxes: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

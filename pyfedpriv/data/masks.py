@@ -10,23 +10,25 @@ import numpy as np
 
 from .. import limits
 from ..errors import InputError
-from ..seeds import digest
+from ..seeds import digest, stream
+from . import tiles
 from .images import image_files, read_image, subfolders
 
 
 @dataclass(frozen=True)
 class Masks:
-    """Named boolean masks of one size."""
+    """Named boolean masks of one size. If they are tiles, `cells` holds what they were laid from."""
 
     names: tuple[str, ...]
     pixels: np.ndarray
+    cells: tiles.Cells | None = None
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, indices: list[int] | slice) -> "Masks":
         names = self.names[indices] if isinstance(indices, slice) else tuple(self.names[i] for i in indices)
-        return Masks(names, self.pixels[indices])
+        return Masks(names, self.pixels[indices], self.cells)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,7 +48,22 @@ class Masks:
         covers = [
             cv2.resize(mask.astype(np.float32), (size, size), interpolation=cv2.INTER_AREA) for mask in self.pixels
         ]
-        return Masks(self.names, np.stack(covers) >= 0.5)
+        return Masks(self.names, np.stack(covers) >= 0.5, self.cells)
+
+    @property
+    def distinct_cells(self) -> int:
+        return len(self.cells or set(self.fingerprints()))
+
+    def dealt(self, parts: int, seed: int, purpose: str) -> list["Masks"]:
+        """Parts of nearly equal size that share no cell, the smaller ones first. Tiles are laid afresh for that."""
+        source = (self.cells or self).shuffled(seed, purpose)
+        hands = [source[len(source) * i // parts : len(source) * (i + 1) // parts] for i in range(parts)]
+        count, generator = -(-len(self) // parts), stream(seed, purpose, "tiles")
+        return [hand if isinstance(hand, Masks) else tiled(hand, count, self.shape[0], generator) for hand in hands]
+
+
+def tiled(cells: tiles.Cells, count: int, size: int, generator: np.random.Generator) -> Masks:
+    return Masks(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, size, generator), cells)
 
 
 Priors = dict[str, Masks]
@@ -86,7 +103,8 @@ def read_masks(folder: Path) -> Masks:
         )
     masks = {path: read_mask(path) for path in paths}
     require_one_size({path: mask.shape for path, mask in masks.items()})
-    return Masks(tuple(path.stem for path in paths), np.stack(list(masks.values())))
+    cells = tiles.read_cells(folder / tiles.FILE) if (folder / tiles.FILE).exists() else None
+    return Masks(tuple(path.stem for path in paths), np.stack(list(masks.values())), cells)
 
 
 def read_priors(folder: str | Path) -> Priors:
@@ -119,3 +137,5 @@ def write_masks(masks: Masks, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, mask in zip(masks.names, masks.pixels, strict=True):
         (folder / file_name(name)).write_bytes(cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes())
+    if masks.cells:
+        (folder / tiles.FILE).write_bytes(tiles.cells_bytes(masks.cells))

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..outputs import staged
+from . import tiles
 from .images import image_files, subfolders
 from .masks import Priors, file_name, read_mask, size_text, write_masks
 
@@ -32,6 +33,14 @@ def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:
                 raise InputError(
                     f"{kept} is {size_text(found)} pixels and the new masks are {size_text(shape)}. "
                     f"Priors share one size: give --size {found[0]}, or another --out."
+                )
+        for name, masks in priors.items():
+            old = image_files(folder / name) if (folder / name).is_dir() else []
+            was_tiled = (folder / name / tiles.FILE).exists()
+            if old and (was_tiled != bool(masks.cells) or (was_tiled and not new.keys() >= set(old))):
+                raise InputError(
+                    f"{folder / name} holds other {'tiles' if was_tiled else 'masks'}, and a class of tiles comes "
+                    "from one call. Name another class or --out, or remove that folder."
                 )
         for path, mask in new.items():
             if not force and path.exists() and not np.array_equal(read_mask(path), mask):

@@ -55,11 +55,10 @@ def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
     """The paper's experiment: half of each class goes to a client of its own, and the observer gets the rest."""
     holdings, kept = [], {}
     for name, masks in priors.items():
-        masks = masks.shuffled(seed, "split")
-        if len(masks) < 2:
+        if masks.distinct_cells < 2:
             raise InputError(f"The class {name} has one distinct mask. A simulation splits it in two, so add more.")
-        holdings.append(Holding(name, masks[: len(masks) // 2]))
-        kept[name] = masks[len(masks) // 2 :]
+        held, kept[name] = masks.dealt(2, seed, "split")
+        holdings.append(Holding(name, held))
     return holdings, kept
 
 
