@@ -28,7 +28,11 @@ from pyfedpriv.settings import Experiment
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option("--device", "name", default="auto")
 def main(folder: Path, name: str) -> None:
-    priors, settings, device = read_priors(folder), Experiment(), choose_device(name)
+    priors, settings, device = (
+        read_priors(folder),
+        Experiment().updated({"method": "inversion", "tune": False}),
+        choose_device(name),
+    )
     inversion = settings.inversion
     runs: dict[str, list[dict[str, Any]]] = {label: [] for label in priors}
     for seed in (3, 4, 5):

@@ -7,22 +7,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .audit import attack
+    from .audit import Observer, attack
     from .data.masks import read_priors
     from .errors import ComputationError, InputError
     from .scoring.result import Result
-    from .settings import Inversion
+    from .settings import Attack, Inversion, Unmixing
     from .task import Task
     from .update import Update
 
-__all__ = ["ComputationError", "InputError", "Inversion", "Result", "Task", "Update", "attack", "read_priors"]
+__all__ = [
+    "Attack",
+    "ComputationError",
+    "InputError",
+    "Inversion",
+    "Observer",
+    "Result",
+    "Task",
+    "Unmixing",
+    "Update",
+    "attack",
+    "read_priors",
+]
 
 _MODULES = {
+    "Attack": "settings",
     "ComputationError": "errors",
     "InputError": "errors",
     "Inversion": "settings",
+    "Observer": "audit",
     "Result": "scoring.result",
     "Task": "task",
+    "Unmixing": "settings",
     "Update": "update",
     "attack": "audit",
     "read_priors": "data.masks",

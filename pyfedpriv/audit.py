@@ -1,44 +1,113 @@
-"""One update and some priors in, a result out."""
+"""Updates and some priors in, a result out."""
 
 import copy
 import dataclasses
+from collections.abc import Iterable
+from itertools import chain
 
+import numpy as np
 import torch
 
 from .attacks.inversion import invert
+from .attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
 from .data.masks import Priors, size_text
 from .devices import choose_device
 from .errors import InputError
 from .progress import Progress, silent
 from .scoring.result import Result
-from .settings import Inversion
+from .seeds import torch_stream
+from .settings import Attack, Inversion, Unmixing
 from .task import Task, check_segmenter
 from .update import Update
+
+_PRIORS_TO_LOOK_AT = 16
+
+
+class Observer:
+    """Attacks one update after another. Those that start from the same weights share their simulations.
+
+    `Inversion` or `Unmixing` as the settings selects that method alone. The model and the random state are left as
+    they were.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        priors: Priors,
+        settings: Attack | Inversion | Unmixing | None = None,
+        *,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        if isinstance(settings, Inversion):
+            settings = Attack(method="inversion", inversion=settings)
+        elif isinstance(settings, Unmixing):
+            settings = Attack(method="unmix", unmixing=settings)
+        self._settings, self._seed, self._device = settings or Attack(), seed, choose_device(device)
+        check_priors(priors, self._settings)
+        for name, masks in priors.items():
+            if masks.shape != task.image_shape[1:]:
+                raise InputError(
+                    f"The priors of {name} are {size_text(masks.shape)} pixels, but the model was trained on "
+                    f"{size_text(task.image_shape)}. Give priors of that size, or --size {task.image_shape[-1]}."
+                )
+        self._priors = priors
+        self._task = dataclasses.replace(task, model=copy.deepcopy(task.model).to(self._device, torch.float32))
+        check_segmenter(self._task)
+        self._latest: Checkpoint | None = None
+
+    def _checkpoint(self, update: Update) -> Checkpoint:
+        if self._latest is None or not self._latest.serves(update):
+            self._latest = None  # Its memory goes first.
+            self._latest = Checkpoint(self._task, update, self._priors, self._settings, self._seed, self._device)
+        return self._latest
+
+    def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
+        rounds = []
+        for update in updates:
+            update.check(self._task.model)
+            checkpoint, stage = self._checkpoint(update), f"Single cells, round {len(rounds) + 1}"
+            progress(stage, 0, 1)
+            rounds.append(checkpoint.cell_weights(update, label, found))
+            progress(stage, 1, 1)
+        return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))
+
+    def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
+        """The verdicts are this update's. The same client's `earlier` ones add to the evidence on single cells."""
+        settings, unmixed, cells, found = self._settings, None, None, None
+        update.check(self._task.model)
+        if settings.method != "inversion":
+            with torch_stream(self._seed, "unmixing"):
+                unmixed = self._checkpoint(update).unmix(update, progress)
+                if (label := settings.unmixing.single_cells) is not None:
+                    cells = self._cells(label, unmixed, chain([update], earlier), progress)
+        if settings.method != "unmix":
+            inversion, leading = settings.inversion, None
+            if unmixed:
+                leading = [
+                    name for name, estimate in unmixed.estimates.items() if estimate.share > estimate.present_above
+                ]
+                per_class = inversion.per_class or max(2, _PRIORS_TO_LOOK_AT // len(self._priors))
+                inversion = dataclasses.replace(inversion, per_class=per_class)
+            found = invert(
+                self._task, update, self._priors, inversion, leading, seed=self._seed, device=self._device,
+                progress=progress,
+            )  # fmt: skip
+        about = {"round": update.round, "clients": list(update.clients), "simulated": False}
+        return Result(
+            found, unmixed, cells, {**settings.flat(), "seed": self._seed, "device": str(self._device)}, about
+        )
 
 
 def attack(
     task: Task,
     update: Update,
     priors: Priors,
-    settings: Inversion | None = None,
+    settings: Attack | Inversion | Unmixing | None = None,
     *,
     seed: int = 0,
     device: str | torch.device = "auto",
     progress: Progress = silent,
 ) -> Result:
-    """Infer which class of priors the update was trained on. The model and random state are left as they were."""
-    settings, device = settings or Inversion(), choose_device(device)
-    if len(priors) < 2:
-        raise InputError("The attack compares classes of priors. Give at least two.")
-    for name, masks in priors.items():
-        if masks.shape != task.image_shape[1:]:
-            raise InputError(
-                f"The priors of {name} are {size_text(masks.shape)} pixels, but the model was trained on "
-                f"{size_text(task.image_shape)}. Give priors of that size, or --size {task.image_shape[-1]}."
-            )
-    update.check(task.model)
-    task = dataclasses.replace(task, model=copy.deepcopy(task.model).to(device, torch.float32))
-    check_segmenter(task)
-    found = invert(task, update, priors, settings, seed=seed, device=device, progress=progress)
-    about = {"round": update.round, "clients": list(update.clients), "simulated": False}
-    return Result(found, {**settings.flat(), "seed": seed, "device": str(device)}, about)
+    """Infer which classes of priors one update was trained on. An `Observer` is quicker for several."""
+    return Observer(task, priors, settings, seed=seed, device=device).attack(update, progress=progress)

@@ -1,11 +1,13 @@
 """The paper's experiment: a client for each class trains on half of it, and the observer attacks with the rest."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from .audit import attack
+from .audit import Observer
 from .data.masks import Priors
 from .errors import InputError
 from .federated.simulation import simulate, split_classes
@@ -47,26 +49,26 @@ def train_clients(
     return trained.task, updates
 
 
-def attack_client(
+def attack_clients(
     task: Task,
-    update: Update,
+    updates: Sequence[Update],
     priors: Priors,
     settings: Experiment,
     *,
     seed: int = 0,
     device: torch.device | str = "cpu",
     progress: Progress = silent,
-) -> Result:
-    """Attack an update that `train_clients` made from the same priors and seed."""
-    _, kept = split_classes(priors, seed)
-    kept = {name: masks.resized(settings.simulation.size) for name, masks in kept.items()}
-    result = attack(task, update, kept, settings.inversion, seed=seed, device=device, progress=progress)
-    return dataclasses.replace(
-        result,
-        settings=settings.flat() | result.settings,
-        update=result.update | {"simulated": True},
-        held=[list(priors)[client] for client in update.clients],
-    )
+) -> Iterator[Result]:
+    """Attack updates that `train_clients` made from the same priors and seed."""
+    kept = {name: masks.resized(settings.simulation.size) for name, masks in split_classes(priors, seed)[1].items()}
+    observer = Observer(task, kept, settings, seed=seed, device=device)
+    for update in updates:
+        result, held = observer.attack(update, progress=progress), [list(priors)[client] for client in update.clients]
+        yield dataclasses.replace(result, update=result.update | {"simulated": True}, held=held)
+
+
+def attack_client(task: Task, update: Update, priors: Priors, settings: Experiment, **options: Any) -> Result:
+    return next(attack_clients(task, [update], priors, settings, **options))
 
 
 def as_noise(update: Update, seed: int) -> Update:

@@ -3,6 +3,7 @@
 MASK_SIDE = 4096
 MASKS_PER_CLASS = 100_000
 MASK_PIXELS = 2**32  # All masks of one folder together.
+SINGLE_CELLS = 500  # Candidates, when the attack asks which cells a client held.
 REFERENCE_DEPTH = 64
 POLYGONS_PER_CELL = 1_000_000
 DATA_BYTES = 2**33  # A labelled data set, unpacked.

@@ -23,17 +23,20 @@ class Update:
     clients: tuple[int, ...] = ()
     defence: str | None = None
 
-    def difference(self, model: nn.Module) -> State:
-        """before - sent, for each of the model's trained parameters that was sent and that moved."""
+    def moved(self, model: nn.Module) -> list[str]:
+        """The model's trained parameters that were sent and that changed."""
         names = [name for name, value in model.named_parameters() if value.requires_grad and name in self.sent]
-        changes = {name: self.before[name].float() - self.sent[name].float() for name in names}
-        return {name: change for name, change in changes.items() if change.any()}
+        return [name for name in names if not self.before[name].float().equal(self.sent[name].float())]
+
+    def difference(self, model: nn.Module) -> State:
+        """before - sent, for each parameter that moved."""
+        return {name: self.before[name].float() - self.sent[name].float() for name in self.moved(model)}
 
     def check(self, model: nn.Module, before_name: str = "before", sent_name: str = "after") -> None:
         """Refuse an update that does not fit the model or that carries nothing."""
         check_state(self.before, model.state_dict(), before_name)
         check_state(self.sent, model.state_dict(), sent_name, partial=True)
-        if not self.difference(model):
+        if not self.moved(model):
             raise InputError(
                 f"The update is zero: no trained parameter differs between {before_name} and {sent_name}. "
                 "Give the weights from before and after one round of local training."

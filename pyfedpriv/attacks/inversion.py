@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,28 +15,32 @@ from ..plugins import blaming, load_function
 from ..progress import Progress, silent
 from ..scoring.dice import binarise, dice
 from ..seeds import torch_stream
-from ..settings import Inversion
+from ..settings import TUNED, Inversion
 from ..task import Task
 from ..update import Update
-from . import stopping
+from . import stopping, tuning
 from .descent import descend, starting_images
 from .engines.selection import choose_engine
 from .expected import centred, class_gradient, resemblance
 from .objective import Objective, Term, build_objective, observed_task
 
+_PER_CLASS = 25
+
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """The priors that were inverted, class after class, and what came of each."""
+    """The priors that were inverted, class after class, and what came of each. `chosen` is the best of `tried`."""
 
     priors: Priors
     images: np.ndarray
     binarised: np.ndarray
     scores: np.ndarray
     resemblance: dict[str, float]
+    chosen: dict[str, float]
     engine: str
     iterations: int | None = None
     passed_over: dict[str, str] = field(default_factory=dict)
+    tried: int = 1
 
     @property
     def classes(self) -> np.ndarray:
@@ -83,48 +88,70 @@ def _users_attack(reference: str, task: Task, update: Update, masks: Tensor) -> 
     return images.detach().float().clamp(0, 1)
 
 
+def _settle(
+    objective: Objective, pixels: np.ndarray, masks: Tensor, seed: int, progress: Progress
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The images when their scores have settled, and how they came about."""
+    settings, shape = objective.settings, objective.task.image_shape
+    progress("Checking the engine", 0, 1)
+    # Not on the grey start itself, where a normalisation divides by nearly nothing and no iteration looks.
+    probes = starting_images(pixels, shape, "random", seed).to(masks.device)
+    engine, passed_over = choose_engine(objective, probes, masks)
+    progress("Checking the engine", 1, 1)
+
+    images = starting_images(pixels, shape, settings.start, seed).to(masks.device)
+    most, history = settings.iterations or stopping.MOST_ITERATIONS, []
+    progress("Inverting", 0, most)
+    for done, _ in zip(range(1, most + 1), descend(engine, images, masks, settings, seed), strict=False):
+        if settings.iterations is None and done % stopping.EVERY == 0:
+            history.append(dice(binarise(_finite(images), settings.blur, settings.morphology), pixels))
+            if stopping.settled(history):
+                progress("Inverting", done, done)
+                break
+        progress("Inverting", done, most)
+    return _finite(images), {"engine": engine.engine.name, "iterations": done, "passed_over": passed_over}
+
+
+def _finite(images: Tensor) -> np.ndarray:
+    if not images.isfinite().all():
+        raise ComputationError("The inversion diverged. Lower the weights of its terms, or raise the assumed rate.")
+    return images.cpu().numpy()
+
+
 def invert(
     task: Task,
     update: Update,
     priors: Priors,
     settings: Inversion,
+    leading: list[str] | None = None,
     *,
     seed: int,
     device: torch.device,
     progress: Progress = silent,
 ) -> Reconstruction:
+    """`leading` guides the tuning: classes that other evidence points to, or else the one with the nearest gradient."""
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
-    chosen = {name: masks[: settings.per_class] for name, masks in priors.items()}
-    pixels = np.concatenate([masks.pixels for masks in chosen.values()])
+    inverted = {name: masks[: settings.per_class or _PER_CLASS] for name, masks in priors.items()}
+    pixels = np.concatenate([masks.pixels for masks in inverted.values()])
     masks = torch.from_numpy(pixels)[:, None].to(device, torch.float32)
-
-    def scored(images: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        found = images.cpu().numpy()
-        if not np.isfinite(found).all():
-            raise ComputationError("The inversion diverged. Lower the weights of its terms, or raise the assumed rate.")
-        binarised = binarise(found, settings.blur, settings.morphology)
-        return found, binarised, dice(binarised, pixels)
-
+    tried = []
     with torch_stream(seed, "attack"), torch.enable_grad():
-        progress("Checking the engine", 0, 1)
         objective, resemblances = prepare(task, update, priors, settings, seed, device)
-        if settings.attack:
-            images = _users_attack(settings.attack, task, update, masks)
-            progress("Checking the engine", 1, 1)
-            return Reconstruction(chosen, *scored(images), resemblances, settings.attack)
-        # Not on the grey start itself, where a normalisation divides by nearly nothing and no iteration looks.
-        probes = starting_images(pixels, task.image_shape, "random", seed).to(device)
-        engine, passed_over = choose_engine(objective, probes, masks)
-        progress("Checking the engine", 1, 1)
-
-        images = starting_images(pixels, task.image_shape, settings.start, seed).to(device)
-        most, history = settings.iterations or stopping.MOST_ITERATIONS, []
-        progress("Inverting", 0, most)
-        for done, _ in zip(range(1, most + 1), descend(engine, images, masks, settings, seed), strict=False):
-            if settings.iterations is None and done % stopping.EVERY == 0:
-                history.append(scored(images)[2])
-                if stopping.settled(history):
-                    progress("Inverting", done, done)
-                    break
-            progress("Inverting", done, most)
-    return Reconstruction(chosen, *scored(images), resemblances, engine.engine.name, done, passed_over)
+        for scorings in tuning.candidates(settings):
+            how: dict[str, Any] = {"engine": settings.attack}
+            if settings.attack:
+                images = _finite(_users_attack(settings.attack, task, update, masks))
+            else:
+                images, how = _settle(
+                    dataclasses.replace(objective, settings=scorings[0]), pixels, masks, seed, progress
+                )
+            for scoring in scorings:
+                found, chosen = (
+                    binarise(images, scoring.blur, scoring.morphology),
+                    {n: getattr(scoring, n) for n in TUNED},
+                )
+                tried.append(Reconstruction(inverted, images, found, dice(found, pixels), resemblances, chosen, **how))
+    leaders = np.isin(
+        tried[0].classes, [max(resemblances, key=resemblances.__getitem__)] if leading is None else leading
+    )
+    return dataclasses.replace(max(tried, key=lambda each: tuning.separation(each.scores, leaders)), tried=len(tried))

@@ -72,7 +72,7 @@ def cells(
         classes[name] = parse_layer(layer)
     outline = parse_layer(boundary) if boundary is not None else None
     if nm_per_pixel is not None and classes and outline is None:
-        raise InputError("Tiles abut cells at their outlines. Give that layer as --boundary; leave out --layer to list.")
+        raise InputError("Tiles abut cells at their outlines. Give that layer as --boundary.")
     source = Library(library)
     if not classes:
         display.table(["layer", "cells", "shapes"], [(f"{a}/{b}", *n) for (a, b), n in source.layers().items()])

@@ -91,14 +91,25 @@ class Run:
             raise InputError(f"{self.folder} was trained with a model of your own. Name it again with --model.")
         return Task(model, self.image_shape)
 
-    def update(self, model: nn.Module, client: int = 0, round: int | None = None) -> Update:
-        round = self.last_round if round is None else round
-        clients = sorted(index for number, index in self._updates if number == round)
+    def rounds(self, client: int, last: int | None = None, count: int = 1) -> list[int]:
+        """The client's `count` rounds up to `last`, the latest first."""
+        last = self.last_round if last is None else last
+        clients = sorted(index for number, index in self._updates if number == last)
         if not clients:
             kept = listing(map(str, sorted({number for number, _ in self._updates}, reverse=True)))
-            raise InputError(f"{self.folder} has no round {round}. It keeps: {kept}. `simulate --keep` keeps more.")
+            raise InputError(f"{self.folder} has no round {last}. It keeps: {kept}. `simulate --keep` keeps more.")
         if client not in clients:
             raise InputError(f"{self.folder} has no client {client}. Its clients are {listing(map(str, clients), 10)}.")
+        own = sorted((number for number, index in self._updates if index == client and number <= last), reverse=True)
+        if len(own) < count:
+            raise InputError(
+                f"{self.folder} keeps {len(own)} of client {client}'s rounds up to {last}, not {count}. "
+                "`simulate --keep` keeps more."
+            )
+        return own[:count]
+
+    def update(self, model: nn.Module, client: int = 0, round: int | None = None) -> Update:
+        (round,) = self.rounds(client, round)
         entry = self._updates[round, client]
         with _intact(self.folder / MANIFEST):
             before, sent, defence = self.folder / entry["before"], self.folder / entry["sent"], entry["defence"]

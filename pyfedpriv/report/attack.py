@@ -1,26 +1,74 @@
 """The files that an attack leaves."""
 
-import numpy as np
-from matplotlib.figure import Figure
-from sklearn.metrics import roc_curve
+from collections.abc import Callable
 
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from ..attacks.inversion import Reconstruction
+from ..attacks.unmixing.checkpoint import Unmixed
 from ..outputs import json_bytes
 from ..scoring.result import Result
 from .figures import drawing, png
+from .page import page
 
 _COLUMNS = 8
 _CLASSES = 12
+PICTURES = ("reconstructions.png", "scores.png")
+"""Written only where priors were inverted."""
 
 
-def attack_files(result: Result) -> dict[str, bytes]:
+def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]:
+    files, figures = {"result.json": json_bytes(result.to_dict())}, {}
     with drawing():
-        pictures = {"reconstructions.png": png(_reconstructions(result)), "scores.png": png(_scores(result))}
-    return {"result.json": json_bytes(result.to_dict()), **pictures}
+        if result.unmixed:
+            figures["calibration"] = _calibration(result.unmixed)
+        if found := result.reconstruction:
+            files |= zip(PICTURES, map(png, (_reconstructions(result, found), _scores(result, found))), strict=True)
+            figures["dice"] = _alone(_dice, result, found)
+            if result.metrics:
+                figures["roc"] = _alone(_roc, result.members, found.scores)
+        if result.cells and np.unique(result.cell_members).size == 2:
+            figures["cells"] = _alone(_roc, result.cell_members, result.cells.scores)
+        drawn = {name: png(figure, dpi=160) for name, figure in figures.items()}
+    return files | {"report.html": page(result, drawn, command)}
 
 
-def _reconstructions(result: Result) -> Figure:
+def _label(name: str) -> str:
+    return name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}"
+
+
+def _alone(draw: Callable[..., None], *arguments: object) -> Figure:
+    figure = Figure((4.4, 3.2), layout="constrained")
+    draw(figure.subplots(), *arguments)
+    return figure
+
+
+def _calibration(found: Unmixed) -> Figure:
+    shown = sorted(found.estimates.items(), key=lambda item: -item[1].share)[:_CLASSES]
+    figure = Figure((4.4, max(3.2, 1 + 0.4 * len(shown))), layout="constrained")
+    axes = figure.subplots()
+    for row, (_, estimate) in enumerate(shown):
+        marks: list[Artist] = []
+        for values, colour in ((estimate.without, "grey"), (estimate.least, "C0")):
+            counts, edges = np.histogram(values, 16)
+            marks.append(axes.stairs(row - 0.7 * counts / counts.max(), edges, baseline=row, fill=True, alpha=0.55))
+            marks[-1].set(color=colour)
+        marks += axes.plot([min(estimate.present_above, 1)] * 2, [row, row - 0.7], color="black", linewidth=1)
+        marks += axes.plot(estimate.share, row, "o", color="#b3261e")
+    axes.set_yticks(range(len(shown)), [_label(name) for name, _ in shown])
+    axes.set(xlabel="share found", xlim=(-0.15, 1.05), ylim=(len(shown) - 0.7, -0.9))
+    labels = ["simulated without it", "simulated with 0.10", "present above", "this update"]
+    figure.legend(marks, labels, loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _reconstructions(result: Result, found: Reconstruction) -> Figure:
     """For the best classes, priors spread evenly from the best score to the worst."""
-    found, scores = result.reconstruction, result.scores
+    scores = result.scores
     names = sorted(scores, key=lambda name: -scores[name].mean())[:_CLASSES]
     figure = Figure((1.15 * _COLUMNS + 0.4, 3.8 * len(names) + 0.3), layout="constrained")
     figure.suptitle("Each reconstruction is guided by its prior. None of them is one of the client's images.")
@@ -41,17 +89,28 @@ def _reconstructions(result: Result) -> Figure:
     return figure
 
 
-def _scores(result: Result) -> Figure:
-    metrics, scores = result.metrics, result.reconstruction.scores
-    figure = Figure((8 if metrics else 5, 3.2), layout="constrained")
-    axes = figure.subplots(1, 2 if metrics else 1, squeeze=False)[0]
-    bins = np.histogram_bin_edges(scores, 24).tolist()
-    bars = [axes[0].hist(values, bins, alpha=0.6)[2][0] for values in result.scores.values()]
-    line = axes[0].axvline(scores.mean(), color="black", linestyle="--")
-    axes[0].legend([*bars, line], [*result.scores, "pooled mean"], frameon=False)
-    axes[0].set(xlabel="Dice score", ylabel="priors")
-    if metrics:
-        axes[1].plot(*roc_curve(result.members, scores)[:2])
-        axes[1].plot([0, 1], [0, 1], ":", color="grey")
-        axes[1].set(xlabel="false positive rate", ylabel="true positive rate", title=f"AUC {metrics['auc']:.3f}")
+def _dice(axes: Axes, result: Result, found: Reconstruction) -> None:
+    bins = np.histogram_bin_edges(found.scores, 24).tolist()
+    bars = [axes.hist(values, bins, alpha=0.6)[2][0] for values in result.scores.values()]  # type: ignore[index]
+    line = axes.axvline(found.scores.mean(), color="black", linestyle="--")
+    axes.legend([line, *bars[:_CLASSES]], ["pooled mean", *map(_label, result.scores)][: _CLASSES + 1], frameon=False)
+    axes.set(xlabel="Dice score", ylabel="priors")
+    axes.locator_params("y", integer=True)
+    axes.margins(y=0.5)
+
+
+def _roc(axes: Axes, members: np.ndarray, scores: np.ndarray) -> None:
+    axes.plot(*roc_curve(members, scores)[:2])
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.set(
+        xlabel="false positive rate", ylabel="true positive rate", title=f"AUC {roc_auc_score(members, scores):.3f}"
+    )
+
+
+def _scores(result: Result, found: Reconstruction) -> Figure:
+    figure = Figure((8 if result.metrics else 5, 3.2), layout="constrained")
+    axes = figure.subplots(1, 2 if result.metrics else 1, squeeze=False)[0]
+    _dice(axes[0], result, found)
+    if result.metrics:
+        _roc(axes[1], result.members, found.scores)
     return figure

@@ -1,7 +1,7 @@
-"""The paper's metrics, which alone read the truth."""
+"""The metrics, which alone read the truth."""
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, roc_curve
 
 from ..data.masks import Priors
 from .truth import Held
@@ -28,3 +28,11 @@ def membership_metrics(scores: np.ndarray, members: np.ndarray) -> dict[str, flo
         "recall": hits / int(members.sum()),
         "auc": float(roc_auc_score(members, scores)),
     }
+
+
+def cell_metrics(scores: np.ndarray, members: np.ndarray) -> dict[str, float] | None:
+    """The AUC over single cells, and the part of the held ones found with at most 1% of the others."""
+    if members.all() or not members.any():
+        return None
+    false, true, _ = roc_curve(members, scores)
+    return {"cell_auc": float(roc_auc_score(members, scores)), "tpr_at_1_percent": float(true[false <= 0.01].max())}

@@ -2,11 +2,24 @@
 
 from .base import Settings, value_type
 from .classification import PROTOCOLS, Fleet, Leak
-from .segmentation import PRESETS, Experiment, Imaging, Inversion, Network, Simulation, Training
+from .segmentation import (
+    PRESETS,
+    TUNED,
+    Attack,
+    Experiment,
+    Imaging,
+    Inversion,
+    Network,
+    Simulation,
+    Training,
+    Unmixing,
+)
 
 __all__ = [
     "PRESETS",
     "PROTOCOLS",
+    "TUNED",
+    "Attack",
     "Experiment",
     "Fleet",
     "Imaging",
@@ -16,5 +29,6 @@ __all__ = [
     "Settings",
     "Simulation",
     "Training",
+    "Unmixing",
     "value_type",
 ]

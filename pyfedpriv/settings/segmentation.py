@@ -1,11 +1,14 @@
 """Settings of a simulated federation of segmenters, and of the attack on it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from .. import limits
 from ..errors import InputError
 from .base import Settings, setting
+
+TUNED = ("lambda_dummy", "blur", "morphology")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,9 @@ class Simulation(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Inversion(Settings):
-    per_class: int = setting(25, "Most priors to invert from each class.", low=1)
+    per_class: int | None = setting(
+        None, "Most priors to invert from each class. Without it: 25, or under auto 16 of all classes.", low=1
+    )
     iterations: int | None = setting(
         None, "Run exactly this many iterations. Without it, stop when the scores have settled.", low=1, high=10**7
     )
@@ -65,6 +70,7 @@ class Inversion(Settings):
     layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
     blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
     morphology: int = setting(3, "Side of the opening and closing; odd.", low=1, high=99)
+    tune: bool = setting(True, "Choose lambda_dummy, blur and morphology from the update, unless one is given.")
     term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")
     term_weight: float = setting(1.0, "Weight of that term.")
     attack: str | None = setting(None, "Your own reconstruction in place of ours.", metavar="FILE.py:FUNCTION")
@@ -72,7 +78,7 @@ class Inversion(Settings):
         "auto", "auto takes the fastest one that is right.", choices=("auto", "five-pass", "vmap", "reference")
     )
     memory: float | None = setting(
-        None, "GB for one chunk of priors. Without it: 1 on a CPU, half of what is free on a GPU.", above=0
+        None, "GB for the images in one pass. Without it: 1 on a CPU, half of what is free on a GPU.", above=0
     )
 
     def __post_init__(self) -> None:
@@ -82,14 +88,48 @@ class Inversion(Settings):
                 raise InputError(f"{name} must be odd, not {getattr(self, name)}.")
         if self.term and self.attack:
             raise InputError("term extends our inversion and attack replaces it: give one of them.")
+        if any(getattr(self, name) != getattr(Inversion, name) for name in TUNED):
+            object.__setattr__(self, "tune", False)
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        return super().updated({"tune": self.tune and values.keys().isdisjoint(TUNED), **values})
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experiment(Settings):
+class Unmixing(Settings):
+    false_alarms: float = setting(
+        0.05, "The part of audits that may call any class present wrongly.", low=1e-4, high=0.25
+    )
+    batches: int = setting(5, "Batches of 10 images to simulate from each quarter of a class.", low=3, high=25)
+    single_cells: str | None = setting(None, "Also ask which cells of this class the client held.", metavar="CLASS")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(Settings):
+    method: str = setting(
+        "auto",
+        "auto takes its verdicts from unmixing, and inverts a few priors.",
+        choices=("auto", "unmix", "inversion"),
+    )
+    unmixing: Unmixing = Unmixing()
+    inversion: Inversion = Inversion()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.method == "inversion" and self.unmixing.single_cells is not None:
+            raise InputError("single_cells comes from unmixing. Set method to auto or unmix.")
+        if self.method == "unmix" and (self.inversion.term or self.inversion.attack):
+            raise InputError("term and attack change the inversion. Set method to auto or inversion.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Attack):
     """A simulated federation and the attack on one of its updates."""
 
     simulation: Simulation = Simulation()
-    inversion: Inversion = Inversion()
+
+    def attack_alone(self) -> Attack:
+        return Attack(method=self.method, unmixing=self.unmixing, inversion=self.inversion)
 
 
 # Section III of Lee et al. It leaves the U-Net's size open (we take the original's), the morphology's side, and
@@ -101,6 +141,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         **{"algorithm": "fedavg", "rounds": 200, "epochs": 2, "batch_size": 10, "rate": 0.01},
         **{"per_class": 50, "iterations": 4000, "alpha": 0.5, "lambda_tv": 0.001, "lambda_dummy": 0},
         **{"assumed_rate": 0.01, "step_size": 0.01, "blur": 5, "morphology": 3},
-        **{"start": "random", "jitter": 0, "centre": 0, "layer_power": 0},
+        **{"method": "inversion", "start": "random", "jitter": 0, "centre": 0, "layer_power": 0},
     }
 }

@@ -15,6 +15,7 @@ depth = 2
 rounds = 2
 per_class = 3
 iterations = 2
+method = "inversion"
 """
 
 

@@ -1,4 +1,4 @@
-"""`job = "attack"`: the inversion, on a simulated federation or on a run folder."""
+"""`job = "attack"`: the attack, on a simulated federation or on a run folder."""
 
 import dataclasses
 from pathlib import Path
@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from ...attacks.unmixing.checkpoint import check_priors
 from ...audit import attack
 from ...data.masks import Priors, read_priors
 from ...errors import InputError
@@ -17,7 +18,6 @@ from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
 from ...report.attack import attack_files
-from ...scoring.metrics import held_classes
 from ...scoring.result import Result
 from ...seeds import digest
 from ...settings import Experiment, Network, Simulation
@@ -61,7 +61,7 @@ class AttackJob(Job):
     defaults = (
         Experiment().flat() | dict.fromkeys(["priors", "model", "preset", "run", "round", "control"]) | {"client": 0}
     )
-    headlines = ("auc", "accuracy", "member_dice", "other_dice", "right", "wrong")
+    headlines = ("auc", "accuracy", "member_dice", "other_dice", "held_share", "right", "wrong")
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
@@ -74,8 +74,9 @@ class AttackJob(Job):
             if names := [name for name in Network().flat() if name in given]:
                 raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
             model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
+        check_priors(priors, settings, simulated=values["run"] is None)
         if values["run"] is not None:
-            return self._plan_on_run(values | settings.inversion.flat(), given, inputs, model, reader)
+            return self._plan_on_run(values | settings.attack_alone().flat(), given, inputs, model, reader)
         if values["round"] is not None:
             raise InputError("round picks an update of a run. A simulation is attacked after its last: set rounds.")
         values |= settings.flat() | {"client": _client(values["client"], list(priors))}
@@ -121,7 +122,8 @@ class AttackJob(Job):
     ) -> dict[str, bytes]:
         result = self._attack(values, inputs, shared, device)
         named = {name: values[name] for name in ("priors", "model", "term", "attack", "preset", "run", "control")}
-        found = dataclasses.replace(result.reconstruction, engine=values["attack"] or result.reconstruction.engine)
+        found = result.reconstruction
+        found = found and dataclasses.replace(found, engine=values["attack"] or found.engine)
         return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))
 
     def _attack(
@@ -144,8 +146,7 @@ class AttackJob(Job):
         update = as_noise(update, seed) if values["control"] else update
         if shared is not None:
             return attack_client(task, update, priors, settings, seed=seed, device=device)
-        result = attack(task, update, priors, settings.inversion, seed=seed, device=device)
-        return dataclasses.replace(result, held=held_classes(held or [], priors) or None)
+        return attack(task, update, priors, settings.attack_alone(), seed=seed, device=device).beside(held, priors)
 
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
         figures = dict.fromkeys(["auc", "accuracy", "precision", "recall"]) | (result["metrics"] or {})
@@ -156,4 +157,6 @@ class AttackJob(Job):
         present = {name for name in classes if classes[name]["verdict"] == "present"}
         figures["right"] = float(bool(present & set(held))) if held else None
         figures["wrong"] = float(bool(present - set(held))) if held else None
+        shares = [classes[name]["share"] for name in held or []]
+        figures["held_share"] = sum(shares) if shares and None not in shares else None
         return figures | {"iterations": result["iterations"]}

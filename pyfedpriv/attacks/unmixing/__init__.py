@@ -1,0 +1,1 @@
+"""Unmixing: an update explained as a mixture of updates simulated from each class of priors."""

@@ -1,0 +1,83 @@
+"""Batches rendered from the priors, and the trace that each of their images would leave in an update."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+import cv2
+import numpy as np
+
+from ...data.masks import Masks
+from ...seeds import stream
+from .conditions import Conditions
+from .probe import BATCH, Probe, Traces, joined
+
+FOLDS = 4
+LEAST_PRIORS = 2 * FOLDS
+
+
+@dataclass(frozen=True)
+class Bank:
+    """`classes` and `folds` are each image's. The last class is the decoys'. No cell is in two folds."""
+
+    traces: Traces
+    classes: np.ndarray
+    folds: np.ndarray
+
+    @property
+    def pure(self) -> np.ndarray:
+        """Which batches hold a single class."""
+        return np.ptp(self.classes.reshape(-1, BATCH), axis=1) == 0
+
+
+def _endless(masks: Masks, scale: Callable[[], float], generator: np.random.Generator) -> Iterator[np.ndarray]:
+    while True:
+        yield from masks.cells.lay(1, masks.shape[0], generator, scale()) if masks.cells else masks.pixels
+
+
+def _decoy(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A prior turned and bent until it is no layout. Pictures of something else then have a class to go to."""
+    height, width = mask.shape
+    angle, zoom = generator.uniform(0, 2 * np.pi), generator.uniform(0.5, 1.2)
+    turn = zoom * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    bend = cv2.resize(generator.normal(0, 0.07, (5, 5, 2)), (width, height), interpolation=cv2.INTER_CUBIC)
+    places = np.indices((width, height)).T @ turn + (bend + generator.random(2)) * (width, height)
+    x, y = places.astype(np.float32).transpose(2, 0, 1)
+    return cv2.remap(mask.astype(np.float32), x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT) >= 0.5
+
+
+def sketch(probe: Probe, classes: list[Masks], conditions: Conditions, seed: int) -> Bank:
+    """One batch of each class, enough to compare conditions. All conditions see the same cells."""
+    traces = []
+    for index, masks in enumerate(classes):
+        drawn = _endless(masks, lambda: conditions.values()["scale"], stream(seed, "sketch", index))
+        pixels = np.stack(list(islice(drawn, BATCH)))
+        traces.append(probe(conditions.pictures(pixels, stream(seed, "sketch noise", index)), pixels))
+    labels = np.arange(len(classes)).repeat(BATCH)
+    return Bank(joined(traces), labels, np.zeros_like(labels))
+
+
+def simulate(
+    probe: Probe, folds: list[list[Masks]], conditions: Conditions, batches: int, seed: int, step: Callable[[], None]
+) -> Bank:
+    """`batches` for each fold of each class, and of the decoys.
+
+    A class's last batch is half of another class, since BatchNorm makes an image's trace depend on its company.
+    """
+    generator, count, traces, labels = stream(seed, "bank"), len(folds), [], []
+    for fold in range(FOLDS):
+        sources = [
+            _endless(parts[fold], lambda: conditions.jittered(generator).values()["scale"], generator)
+            for parts in folds
+        ]
+        sources.append(_decoy(next(source), generator) for source in cycle(sources[:count]))
+        for own in range(count + 1):
+            plans = [[own] * BATCH] * (batches - 1)
+            if own < count:
+                plans.append([own, (own + 1 + fold % (count - 1)) % count] * (BATCH // 2))
+            for plan in plans:
+                pixels = np.stack([next(sources[index]) for index in plan])
+                traces.append(probe(conditions.jittered(generator).pictures(pixels, generator), pixels))
+                labels += plan
+            step()
+    return Bank(joined(traces), np.array(labels), np.arange(FOLDS).repeat(len(labels) // FOLDS))

@@ -1,0 +1,162 @@
+"""Unmixing the updates that start from one checkpoint. They share everything that is simulated."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+
+import numpy as np
+import torch
+
+from ... import limits
+from ...data.masks import Masks, Priors
+from ...errors import InputError
+from ...progress import Progress, silent
+from ...seeds import digest
+from ...settings import Attack
+from ...task import Task
+from ...update import Update, listing
+from .bank import FOLDS, LEAST_PRIORS, Bank, simulate, sketch
+from .calibration import Calibrated, Estimate, Reading, calibrate
+from .cells import cell_bank, cell_parts
+from .channels import Channel, StatisticsChannel, is_adaptive, weights_channel
+from .conditions import STARTS, Conditions, search
+from .probe import Probe
+
+
+@dataclass(frozen=True)
+class Unmixed:
+    """`distance` is how far the weights moved, over their length. `residual` is the part that no mixture explains."""
+
+    classes: list[str]
+    calibrated: Calibrated
+    conditions: Conditions
+    adaptive: bool
+    steps: int | None
+    distance: float
+    residual: float
+    defence: str | None
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        return dict(sorted(zip(self.classes, self.calibrated.estimates, strict=True)))
+
+
+@dataclass(frozen=True)
+class CellScores:
+    """For each cell of one class, its estimated part of the client's images, as a mean over rounds."""
+
+    label: str
+    masks: Masks
+    scores: np.ndarray
+    rounds: int
+
+
+def check_priors(priors: Priors, settings: Attack, simulated: bool = False) -> None:
+    """A `simulated` federation gives half of each class to a client."""
+    if len(priors) < 2:
+        raise InputError("The attack compares classes of priors. Give at least two.")
+    needed = LEAST_PRIORS * (1 + simulated) * (settings.method != "inversion")
+    for name, masks in priors.items():
+        if (found := masks.distinct_cells) < needed:
+            raise InputError(
+                f"The class {name} has {found} distinct {'cells' if masks.cells else 'priors'}, and needs {needed} to "
+                f"calibrate a verdict{', as a simulation takes half' * simulated}. Add {needed - found} more, or use "
+                "--method inversion."
+            )
+    if (label := settings.unmixing.single_cells) is None:
+        return
+    if simulated:
+        raise InputError(
+            "single_cells needs an update from a run or from checkpoints: a simulated client holds no prior."
+        )
+    if label not in priors:
+        raise InputError(f"single_cells names {label!r}, which is no class. Choose from: {listing(priors, 20)}.")
+    if priors[label].cells or priors[label].distinct_cells > limits.SINGLE_CELLS:
+        raise InputError(
+            f"single_cells needs a class of at most {limits.SINGLE_CELLS:,} masks that each show one cell, and {label} "
+            f"has {len(priors[label]):,} {'tiles' if priors[label].cells else 'masks'}. Draw it without "
+            "--nm-per-pixel, or with --limit."
+        )
+
+
+class Checkpoint:
+    def __init__(
+        self, task: Task, update: Update, priors: Priors, settings: Attack, seed: int, device: torch.device
+    ) -> None:
+        self.probe = Probe(task, update, device, settings.inversion.memory)
+        self._model, self._moved = task.model, update.moved(task.model)
+        self._settings, self._seed = settings.unmixing, seed
+        self._progress: Progress = silent
+        # In an order that their names have no part in.
+        self._names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
+        self._classes = [priors[name].shuffled(seed, "sketch") for name in self._names]
+        self._folds = [masks.dealt(FOLDS, seed, "folds") for masks in self._classes]
+        # A sketch takes 0.7 MB for each class, and a bank with its regression 25.
+        self._sketch = lru_cache(max(16, 384 // len(priors)))(self._new_sketch)
+        self._channels = lru_cache(2)(self._new_channels)
+        self._cell_channel = lru_cache(1)(self._new_cell_channel)
+
+    def serves(self, update: Update) -> bool:
+        """Whether the update starts from these weights, and moves the same ones."""
+        own = self.probe.task.model.state_dict()
+        same = all(value.equal(update.before[name].to(value)) for name, value in own.items())
+        return same and update.moved(self._model) == self._moved
+
+    def _new_sketch(self, conditions: Conditions) -> Bank:
+        return sketch(self.probe, self._classes, conditions, self._seed)
+
+    def _new_channels(self, conditions: Conditions, adaptive: bool) -> tuple[Channel, Channel | None]:
+        done, total = count(1), FOLDS * (len(self._classes) + 1)
+        bank = simulate(
+            self.probe, self._folds, conditions, self._settings.batches, self._seed,
+            lambda: self._progress("Simulating updates", next(done), total),
+        )  # fmt: skip
+        statistics = StatisticsChannel(bank) if bank.traces.statistics.numel() else None
+        return weights_channel(bank, self.probe.start, adaptive), statistics
+
+    def _new_cell_channel(self, label: str, conditions: Conditions, adaptive: bool) -> Channel:
+        others = [masks for name, masks in zip(self._names, self._classes, strict=True) if name != label]
+        bank = cell_bank(self.probe, self.cells(label), others, conditions, self._seed)
+        return weights_channel(
+            bank, self.probe.start, adaptive, np.maximum(bank.classes - len(self.cells(label)) + 1, 0)
+        )
+
+    def cells(self, label: str) -> Masks:
+        return self._classes[self._names.index(label)]
+
+    def cell_weights(self, update: Update, label: str, found: Unmixed) -> np.ndarray:
+        """Each cell's part of the update, under the conditions found for this client."""
+        channel = self._cell_channel(label, found.conditions, found.adaptive)
+        amounts, _ = channel.fit(self.probe.read(update).weights)
+        return cell_parts(amounts, channel.mixture.covariance, len(self.cells(label)))
+
+    def fit_conditions(self, update: Update) -> tuple[Conditions, bool]:
+        """The pictures that explain the update best, and whether its optimiser was Adam or one like it."""
+        fall = self.probe.read(update).weights
+        adaptive = is_adaptive(fall, torch.cat([self._sketch(start).traces.weights for start in STARTS]))
+
+        @lru_cache(None)
+        def misfit(conditions: Conditions) -> float:
+            channel = weights_channel(self._sketch(conditions), self.probe.start, adaptive)
+            amounts, left = channel.fit(fall)
+            return left / channel.length(fall) if amounts.sum() > 0 else np.inf
+
+        return search(misfit, any(masks.cells for masks in self._classes)), adaptive
+
+    def readings(self, update: Update, conditions: Conditions, adaptive: bool) -> tuple[list[Reading], float]:
+        (weights, statistics), seen = self._channels(conditions, adaptive), self.probe.read(update)
+        readings = [Reading("weights", *weights.fit(seen.weights), *weights.held_out)]
+        if statistics and len(seen.statistics):
+            readings.append(Reading("statistics", *statistics.fit(seen.statistics), *statistics.held_out))
+        return readings, readings[0].left / weights.length(seen.weights)
+
+    def unmix(self, update: Update, progress: Progress = silent) -> Unmixed:
+        self._progress = progress
+        progress("Fitting the imaging", 0, 1)
+        conditions, adaptive = self.fit_conditions(update)
+        progress("Fitting the imaging", 1, 1)
+        readings, residual = self.readings(update, conditions, adaptive)
+        calibrated = calibrate(readings, adaptive, self._settings.false_alarms, self._seed)
+        distance = float(self.probe.read(update).weights.norm() / self.probe.start.norm().clamp_min(1e-30))
+        steps = self.probe.steps(update)
+        return Unmixed(self._names, calibrated, conditions, adaptive, steps, distance, residual, update.defence)
