@@ -3,10 +3,23 @@
 from .base import Settings, value_type
 from .classification import Fleet, Leak
 from .secure import Secure
-from .segmentation import PRESETS, Experiment, Imaging, Inversion, Network, Simulation, Training
+from .segmentation import (
+    PRESETS,
+    TUNED,
+    Attack,
+    Experiment,
+    Imaging,
+    Inversion,
+    Network,
+    Simulation,
+    Training,
+    Unmixing,
+)
 
 __all__ = [
     "PRESETS",
+    "TUNED",
+    "Attack",
     "Experiment",
     "Fleet",
     "Imaging",
@@ -17,5 +30,6 @@ __all__ = [
     "Settings",
     "Simulation",
     "Training",
+    "Unmixing",
     "value_type",
 ]
