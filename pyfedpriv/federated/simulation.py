@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,14 +16,18 @@ from ..data.masks import Masks, Priors, read_masks, require_one_size
 from ..data.sem import render
 from ..errors import InputError
 from ..models import build_segmenter
+from ..mpc.local import local_mean
+from ..mpc.shares import check_company
 from ..progress import Progress, silent
 from ..scoring.truth import Held, Truth
 from ..seeds import stream
-from ..settings import Simulation
+from ..settings import Network, Simulation
+from ..settings.defences import Defence, SecureMean
 from ..task import Task, check_segmenter
-from ..update import State, Update
+from ..update import State, Update, check_state, read_checkpoint
 from .local import Client
-from .loop import Federation
+from .loop import Federation, plain_mean
+from .private import privacy_spent
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,39 @@ def _sampled(holding: Holding, settings: Simulation, generator: np.random.Genera
     return dataclasses.replace(holding, masks=masks, images=images)
 
 
+def _as_client(holding: Holding, device: torch.device | str) -> Client:
+    images, masks = torch.as_tensor(holding.images), torch.as_tensor(holding.masks.pixels).float()
+    return Client(images[:, None], masks[:, None]).to(torch.device(device))
+
+
+def fresh_client(
+    holding: Holding, settings: Simulation, generator: np.random.Generator, device: torch.device
+) -> Client:
+    return _as_client(_sampled(holding, settings, generator), device)
+
+
+def starting_model(network: Network, model: nn.Module | None, weights: Path | None, seed: int) -> nn.Module | None:
+    """The user's model or ours, with the user's weights. None if neither was given."""
+    if weights is not None:
+        model = build_segmenter(network, seed) if model is None else model
+        check_state(state := read_checkpoint(weights), model.state_dict(), str(weights))
+        model.load_state_dict(state)
+    return model
+
+
 @dataclass(frozen=True)
 class Simulated:
-    task: Task
-    final: State
+    federation: Federation
     truth: Truth
+    privacy: dict[str, Any] | None
+
+    @property
+    def task(self) -> Task:
+        return self.federation.task
+
+    @property
+    def final(self) -> State:
+        return self.federation.state
 
 
 def simulate(
@@ -87,25 +120,40 @@ def simulate(
     observe: Callable[[Update], None],
     *,
     rounds: Collection[int],
+    remember: Callable[[Update, float], None] = lambda update, weight: None,
     model: nn.Module | None = None,
     seed: int = 0,
     device: torch.device | str = "cpu",
     progress: Progress = silent,
 ) -> Simulated:
-    """Train a federation, handing `observe` every client's update of the given rounds."""
+    """Train a federation, handing `observe` every client's update of the given rounds.
+
+    Under secure aggregation it gets only their mean. `remember` then gets what each client knows besides: its own
+    update, and its weight in that mean.
+    """
     holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
     require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})
     model = build_segmenter(settings.network, seed) if model is None else copy.deepcopy(model)
-    task = Task(model.to(device), (1, *holdings[0].masks.shape))
+    task, training = Task(model.to(device), (1, *holdings[0].masks.shape)), settings.training
     check_segmenter(task)
-    clients = [
-        Client(torch.as_tensor(holding.images)[:, None], torch.as_tensor(holding.masks.pixels)[:, None].float())
-        for holding in holdings
-    ]
-    federation = Federation(task, [client.to(torch.device(device)) for client in clients], settings.training, seed)
-    for done in range(settings.training.rounds):
-        progress("Training", done, settings.training.rounds)
-        federation.step(lambda update: observe(update) if update.round in rounds else None)
-    progress("Training", settings.training.rounds, settings.training.rounds)
+    clients, samples = [_as_client(each, device) for each in holdings], [len(each.masks) for each in holdings]
+    if secure := bool(Defence.parse(training.defence).find(SecureMean)):
+        check_company(len(clients))
+    federation = Federation(task, clients, training, seed, local_mean if secure else plain_mean)
+
+    def sent(update: Update) -> None:
+        if update.round in rounds and secure:
+            remember(update, samples[update.clients[0]] / sum(samples))
+        elif update.round in rounds:
+            observe(update)
+
+    for done in range(training.rounds):
+        progress("Training", done, training.rounds)
+        before = federation.state
+        federation.step(sent)
+        if federation.round in rounds and secure:
+            observe(Update(before, federation.state, federation.round, tuple(range(len(clients))), training.defence))
+    progress("Training", training.rounds, training.rounds)
     held = [Held([h.label], list(h.masks.names), h.masks.fingerprints(), h.source) for h in holdings]
-    return Simulated(task, federation.state, Truth(held, {**settings.flat(), "seed": seed}))
+    spent = privacy_spent(samples, (training, [training.rounds] * len(clients)))
+    return Simulated(federation, Truth(held, {**settings.flat(), "seed": seed}), spent)

@@ -57,6 +57,16 @@ def sketch(probe: Probe, classes: list[Masks], conditions: Conditions, seed: int
     return Bank(joined(traces), labels, np.zeros_like(labels))
 
 
+def fold_sources(
+    folds: list[list[Masks]], fold: int, conditions: Conditions, generator: np.random.Generator
+) -> list[Iterator[np.ndarray]]:
+    """Masks without end from one fold of each class, and then decoys."""
+    sources = [
+        _endless(parts[fold], lambda: conditions.jittered(generator).values()["scale"], generator) for parts in folds
+    ]
+    return [*sources, (_decoy(next(source), generator) for source in cycle(sources))]
+
+
 def simulate(
     probe: Probe, folds: list[list[Masks]], conditions: Conditions, batches: int, seed: int, step: Callable[[], None]
 ) -> Bank:
@@ -66,11 +76,7 @@ def simulate(
     """
     generator, count, traces, labels = stream(seed, "bank"), len(folds), [], []
     for fold in range(FOLDS):
-        sources = [
-            _endless(parts[fold], lambda: conditions.jittered(generator).values()["scale"], generator)
-            for parts in folds
-        ]
-        sources.append(_decoy(next(source), generator) for source in cycle(sources[:count]))
+        sources = fold_sources(folds, fold, conditions, generator)
         for own in range(count + 1):
             plans = [[own] * BATCH] * (batches - 1)
             if own < count:

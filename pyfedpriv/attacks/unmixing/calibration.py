@@ -15,7 +15,7 @@ from ...seeds import stream
 LEAST_SHARE = 0.10
 WORST_MISFIT = 5.0
 _UPDATES = 400
-_BATCHES = (2, 5)  # A simulated client holds 20 to 50 images.
+CLIENT_BATCHES = (2, 5)  # A simulated client holds 20 to 50 images.
 _INTERVAL = 0.90
 # Adam moves the weights far enough to change the gradients, which updates simulated at the start do not show.
 _ADAPTIVE_MARGIN = 0.15
@@ -71,7 +71,7 @@ class _Clients:
     def __init__(self, folds: int, batches: int, classes: int, seed: int) -> None:
         generator, shape = stream(seed, "calibration"), (folds, _UPDATES // folds)
         self._ranks = generator.random((*shape, classes, batches // classes)).argsort(-1)
-        self._sizes = generator.uniform(*_BATCHES, (*shape, 1, 1))
+        self._sizes = generator.uniform(*CLIENT_BATCHES, (*shape, 1, 1))
 
     def weights(self, shares: np.ndarray) -> np.ndarray:
         held = self._ranks < np.maximum(1, (self._sizes * shares[:, None]).round())

@@ -1,0 +1,1 @@
+"""Unmixing by an observer who knows the defence."""
