@@ -6,7 +6,7 @@ import torch
 
 import pyfedpriv
 from pyfedpriv import InputError, Inversion, Update
-from pyfedpriv.attacks import stopping
+from pyfedpriv.attacks import stopping, tuning
 from pyfedpriv.attacks.descent import starting_images
 from pyfedpriv.attacks.expected import centred
 from pyfedpriv.attacks.objective import matching_loss, total_variation
@@ -14,7 +14,7 @@ from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiment import as_noise, attack_client, train_clients
 from pyfedpriv.settings import Experiment
 
-QUICK = {"per_class": 3, "iterations": 3}
+QUICK = {"per_class": 3, "iterations": 3, "tune": False}
 
 
 def test_the_losses_on_values_worked_by_hand():
@@ -40,7 +40,7 @@ def test_a_start_depends_on_the_seed_and_its_mask_alone(priors):
 
 def test_a_reconstruction_does_not_depend_on_its_company(trained, priors):
     few, many = (
-        pyfedpriv.attack(trained[0], trained[1][0], priors, Inversion(per_class=n, iterations=3)).reconstruction.images
+        pyfedpriv.attack(trained[0], trained[1][0], priors, Inversion(**QUICK | {"per_class": n})).reconstruction.images
         for n in (2, 5)
     )
     assert np.abs(few - many[[0, 1, 5, 6]]).mean() < 1e-4
@@ -74,9 +74,22 @@ def test_stopping_waits_for_the_scores_to_settle():
     assert stopping.settled([scores[::-1], scores, scores + 0.01])
 
 
+def test_tuning_leaves_alone_what_the_user_gave():
+    assert [len(scorings) for scorings in tuning.candidates(Inversion())] == [3, 3]
+    for settings in (Inversion(blur=3), Inversion().updated({"lambda_dummy": 0}), Inversion(tune=False)):
+        assert tuning.candidates(settings) == [[settings]]
+
+
+def test_tuning_prefers_scores_that_set_the_leading_class_apart():
+    leading, spread = np.arange(8) < 4, np.tile([0, 0.02], 4)
+    apart, close = (tuning.separation(0.5 + gap * leading + spread, leading) for gap in (0.2, 0.02))
+    assert apart > close > 0 == tuning.separation(spread, leading | True)
+
+
 @pytest.fixture(scope="module")
 def federation():
-    priors, settings = synthetic_priors(40, 48), Experiment().updated({"rounds": 30, "depth": 2, "per_class": 10})
+    priors = synthetic_priors(40, 48)
+    settings = Experiment(method="inversion").updated({"rounds": 30, "depth": 2, "per_class": 10})
     return priors, settings, *train_clients(priors, settings.simulation)
 
 
@@ -92,6 +105,6 @@ def test_it_names_the_layer_in_both_directions(federation, client):
 @pytest.mark.parametrize("seed", range(4))
 def test_noise_is_undecided(federation, seed):
     priors, settings, task, updates = federation
-    result = attack_client(task, as_noise(updates[seed % 2], seed), priors, settings.updated({"iterations": 2}))
+    result = attack_client(task, as_noise(updates[seed % 2], seed), priors, settings.updated({"iterations": 2, "tune": False}))
     assert set(result.verdicts.values()) == {"undecided"}
     assert "does not resemble" in result.summary

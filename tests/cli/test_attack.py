@@ -13,7 +13,7 @@ from pyfedpriv.outputs import locked
 from pyfedpriv.settings import PRESETS, Experiment
 
 SMALL = ("--width", 4, "--depth", 2, "--rounds", 2)
-QUICK = ("--iterations", 2, "--per-class", 4)
+QUICK = ("--method", "inversion", "--no-tune", "--iterations", 2, "--per-class", 4)
 EXAMPLE = Path(__file__).parents[2] / "examples" / "two_tones.py"
 MODEL = "from pyfedpriv.models.segmenters import UNet\ndef build():\n    return UNet(4, 2)\n"
 BEFORE, AFTER = "run/round-0002/before.safetensors", "run/round-0002/client-0.safetensors"
@@ -34,7 +34,7 @@ def attack(cli, priors_folder):
 
 
 def test_a_simulated_attack_keeps_the_contract(cli, priors_folder):
-    done = cli("attack", "--priors", priors_folder, "--method", "inversion", "--client", 1, *SMALL, *QUICK)
+    done = cli("attack", "--priors", priors_folder, "--client", 1, *SMALL, *QUICK)
     found = result()
     assert "Simulated" in done.stdout
     assert "Engine: five-pass" in done.stdout
@@ -46,7 +46,8 @@ def test_a_simulated_attack_keeps_the_contract(cli, priors_folder):
         assert entry["score"] == pytest.approx(sum(scores) / 4)
         assert entry["share"] is None
         assert entry["verdict"] in ("present", "undecided")
-    assert sorted(path.name for path in Path("audit").iterdir()) == ["reconstructions.png", "result.json", "scores.png"]
+    written = sorted(path.name for path in Path("audit").iterdir())
+    assert written == ["reconstructions.png", "report.html", "result.json", "scores.png"]
 
 
 def test_the_truth_and_the_route_change_only_the_metrics(cli, attack):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pyfedpriv.data.masks import read_masks
+from pyfedpriv.errors import InputError
 
 DRAW = ("--layer", "metal=1/0", "--boundary", "9/0", "--size", 8, "--out", "scll")
 
@@ -52,6 +53,25 @@ def test_selection_and_limit(cli):
     cli("cells", "lib.gds", *DRAW[:-1], "few", "--limit", 2)
     assert "DFF" in read_masks(Path("scll/metal")).names
     assert len(read_masks(Path("few/metal"))) == 2
+
+
+def test_tiles_keep_their_cells_to_scale(cli):
+    tiles = (*DRAW, "--select", "all", "--nm-per-pixel", 2000, "--limit", 6)
+    cli("cells", library(), *tiles)
+    cli("cells", "lib.gds", *tiles)
+    masks = read_masks(Path("scll/metal"))
+    pictures = dict(zip(masks.cells.names, masks.cells.pictures, strict=True))
+    assert (masks.pixels.shape, masks.cells.nanometres) == ((6, 8, 8), 16_000)
+    assert (pictures["path"].shape, pictures["DFF"].shape) == ((16, 16), (16, 32))
+    assert pictures["DFF"].mean(0).tolist() == [1] * 8 + [0] * 24
+    cli.fails("cells", "lib.gds", *tiles, "--seed", 1, saying="--force")
+    cli.fails("cells", "lib.gds", *DRAW, "--force", saying="comes from one call")
+    cli.fails("cells", "lib.gds", *DRAW, "--nm-per-pixel", 1, saying="--nm-per-pixel 2e+03 shows two rows")
+    cli.fails("cells", "lib.gds", *DRAW, "--nm-per-pixel", "nan", saying="It must be 2 to 64")
+    cli.fails("cells", "lib.gds", *DRAW[:2], *DRAW[4:], "--nm-per-pixel", 2000, saying="--boundary")
+    Path("scll/metal/cells.safetensors").write_text("no")
+    with pytest.raises(InputError, match="is damaged"):
+        read_masks(Path("scll/metal"))
 
 
 def test_it_lists_layers(cli):

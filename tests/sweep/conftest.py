@@ -16,6 +16,7 @@ rounds = 2
 per_class = 3
 iterations = 2
 method = "inversion"
+tune = false
 """
 
 
