@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .audit import Observer, attack
     from .data.masks import read_priors
     from .errors import ComputationError, InputError
+    from .federated.defences import apply_defence
     from .scoring.result import Result
     from .settings import Attack, Inversion, Unmixing
     from .task import Task
@@ -25,6 +26,7 @@ __all__ = [
     "Task",
     "Unmixing",
     "Update",
+    "apply_defence",
     "attack",
     "read_priors",
 ]
@@ -39,6 +41,7 @@ _MODULES = {
     "Task": "task",
     "Unmixing": "settings",
     "Update": "update",
+    "apply_defence": "federated.defences",
     "attack": "audit",
     "read_priors": "data.masks",
 }

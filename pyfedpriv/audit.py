@@ -8,6 +8,8 @@ from itertools import chain
 import numpy as np
 import torch
 
+from .attacks.adapted.checkpoint import Adapted
+from .attacks.adapted.shadows import changes_entries
 from .attacks.inversion import invert
 from .attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
 from .data.masks import Priors, size_text
@@ -17,6 +19,7 @@ from .progress import Progress, silent
 from .scoring.result import Result
 from .seeds import torch_stream
 from .settings import Attack, Inversion, Unmixing
+from .settings.defences import Defence
 from .task import Task, check_segmenter
 from .update import Update
 
@@ -55,12 +58,25 @@ class Observer:
         self._task = dataclasses.replace(task, model=copy.deepcopy(task.model).to(self._device, torch.float32))
         check_segmenter(self._task)
         self._latest: Checkpoint | None = None
+        self._adapted: Adapted | None = None
 
     def _checkpoint(self, update: Update) -> Checkpoint:
         if self._latest is None or not self._latest.serves(update):
             self._latest = None  # Its memory goes first.
             self._latest = Checkpoint(self._task, update, self._priors, self._settings, self._seed, self._device)
         return self._latest
+
+    def _adapted_unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
+        progress(stage := "Simulating the defence", 0, 1)
+        checkpoint = self._checkpoint(update)
+        if not self._adapted or (self._adapted.plain, self._adapted.defence) != (checkpoint, update.defence):
+            self._adapted = Adapted(checkpoint, update)
+        adapted, rounds = self._adapted, []
+        for each in earlier:
+            each.check(self._task.model)
+            rounds.append(adapted.at(self._checkpoint(each), each).readings(each))
+        progress(stage, 1, 1)
+        return adapted.unmix(update, rounds)
 
     def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
         rounds = []
@@ -73,12 +89,18 @@ class Observer:
         return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))
 
     def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
-        """The verdicts are this update's. The same client's `earlier` ones add to the evidence on single cells."""
+        """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
         settings, unmixed, cells, found = self._settings, None, None, None
         update.check(self._task.model)
+        adapting = changes_entries(Defence.parse(update.defence))
+        if adapting and settings.unmixing.single_cells is not None:
+            raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")
         if settings.method != "inversion":
             with torch_stream(self._seed, "unmixing"):
-                unmixed = self._checkpoint(update).unmix(update, progress)
+                if adapting:
+                    unmixed = self._adapted_unmix(update, earlier, progress)
+                else:
+                    unmixed = self._checkpoint(update).unmix(update, progress)
                 if (label := settings.unmixing.single_cells) is not None:
                     cells = self._cells(label, unmixed, chain([update], earlier), progress)
         if settings.method != "unmix":

@@ -10,6 +10,7 @@ from ..plugins import describe
 from .aggregate import aggregate
 from .attack import attack, demo
 from .cells import cells
+from .defend import defend
 from .mpc import mpc
 from .simulate import simulate
 from .sweep import sweep
@@ -38,7 +39,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, cells, simulate, attack, sweep, train, labels, aggregate, mpc],
+    commands=[demo, cells, simulate, attack, defend, sweep, train, labels, aggregate, mpc],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="pyfedpriv")

@@ -1,7 +1,6 @@
 """`pyfedpriv attack` and `pyfedpriv demo`"""
 
 import dataclasses
-import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ import click
 from ..errors import InputError
 from ..progress import Progress
 from ..settings import PRESETS, Attack, Experiment, Simulation
+from ..settings.defences import Defence
 from . import display, options
 from .findings import print_result
 from .simulate import refuse_network_flags
@@ -21,12 +21,11 @@ if TYPE_CHECKING:
 
     from ..data.masks import Priors
     from ..scoring.result import Result
+    from ..update import Update
 
 
 @click.command()
-@click.option(
-    "--priors", "folder", type=options.PATH, metavar="DIR", required=True, help="A folder of masks per class."
-)
+@options.priors
 @click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` wrote.")
 @click.option(
     "--client",
@@ -35,7 +34,18 @@ if TYPE_CHECKING:
     help="Whose update to attack. Repeat it for more, which share their simulations.  [default: 0]",
 )
 @click.option("--round", type=click.IntRange(min=1), help="Of which round.  [default: the last]")
-@click.option("--pool", type=click.IntRange(min=1), metavar="N", help="Combine N rounds of --run for --single-cells.")
+@click.option(
+    "--pool",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Combine N rounds of --run, for --single-cells or against noise.",
+)
+@click.option(
+    "--participant",
+    type=click.IntRange(min=0),
+    metavar="K",
+    help="Attack a secure mean as client K, who knows its own update.",
+)
 @options.model
 @click.option("--before", type=options.PATH, metavar="FILE", help="The weights that the client started from.")
 @click.option("--after", type=options.PATH, metavar="FILE", help="The weights that it sent back.")
@@ -52,6 +62,7 @@ def attack(
     client: tuple[int, ...],
     round: int | None,
     pool: int | None,
+    participant: int | None,
     model: str | None,
     before: Path | None,
     after: Path | None,
@@ -73,10 +84,11 @@ def attack(
         raise InputError("Give either --run, or all of --model, --before and --after.")
     if before and (client or round is not None):
         raise InputError("--before and --after hold one update. Leave out --client and --round.")
-    if (run or before) and (names := [name for name in Simulation().flat() if name in values and name != "size"]):
+    declared = {"size", *(["defence"] if before else [])}
+    if (run or before) and (names := [name for name in Simulation().flat() if name in values.keys() - declared]):
         raise InputError(f"{options.flag(names[0])} describes a simulation, but an update is given. Leave it out.")
-    if pool and not (run and settings.unmixing.single_cells):
-        raise InputError("--pool combines rounds of a run for single cells. Give --run and --single-cells.")
+    if (pool or participant is not None) and not run:
+        raise InputError(f"{'--pool' if pool else '--participant'} reads a run folder. Give --run.")
     if model:
         refuse_network_flags(values)
 
@@ -90,7 +102,7 @@ def attack(
     if run or before:
         priors = {name: masks.resized(values.get("size")) for name, masks in priors.items()}
     if run:
-        job = partial(_attack_run, run, clients, round, pool or 1)
+        job = partial(_attack_run, run, clients, round, pool or 1, participant)
     elif before and after:
         job = partial(_attack_checkpoints, before, after)
     else:
@@ -122,22 +134,35 @@ def _attack_run(
     clients: list[int],
     round: int | None,
     pool: int,
+    participant: int | None,
     model: "nn.Module | None",
     priors: "Priors",
     settings: Experiment,
     progress: Progress,
     **common: Any,
 ) -> Iterator["Result"]:
+    from ..attacks.adapted.shadows import changes_entries
     from ..audit import Observer
     from ..federated.runs import Run
 
     run = Run(folder)
     task, rounds = run.task(model), {client: run.rounds(client, round, pool) for client in clients}
     observer = Observer(task, priors, settings.attack_alone(), **common)
+
+    def seen(client: int, round: int) -> "Update":
+        update = run.update(task.model, client, round)
+        return update if participant is None else run.less_own(update, participant)
+
     for client, (last, *others) in rounds.items():
-        update, earlier = run.update(task.model, client, last), (run.update(task.model, client, n) for n in others)
+        update, earlier = seen(client, last), map(partial(seen, client), others)
+        if others and not (settings.unmixing.single_cells or changes_entries(Defence.parse(update.defence))):
+            raise InputError(
+                "--pool helps with --single-cells, and against a defence that changes entries. Leave it out."
+            )
         held = run.held(update.clients)
         yield observer.attack(update, earlier, progress=progress).beside(held, priors)
+        if len(run.update(task.model, client, last).clients) > 1:
+            return  # A secure mean is every client's update.
 
 
 def _attack_checkpoints(
@@ -147,7 +172,7 @@ def _attack_checkpoints(
     from ..task import Task
     from ..update import Update, read_checkpoint
 
-    update = Update(read_checkpoint(before), read_checkpoint(after))
+    update = Update(read_checkpoint(before), read_checkpoint(after), defence=settings.simulation.training.defence)
     update.check(model, str(before), str(after))
     task = Task(model, (1, *next(iter(priors.values())).shape))
     yield audit.attack(task, update, priors, settings.attack_alone(), **common)
@@ -165,22 +190,7 @@ def _simulate_and_attack(
     for reference in filter(None, (settings.inversion.term, settings.inversion.attack)):
         load_function(reference)
     task, updates = train_clients(priors, settings.simulation, model=model, **common)
-    yield from attack_clients(task, [updates[client] for client in clients], priors, settings, **common)
-
-
-def _command() -> str:
-    """This command as it could be typed again, without where it wrote to."""
-    context = click.get_current_context()
-    words = ["pyfedpriv", str(context.command.name)]
-    for option in context.command.params:
-        value, flag = context.params[str(option.name)], option.opts[0]
-        if option.name in ("out", "force") or value is None or (option.name, value) == ("device", "auto"):
-            continue
-        if isinstance(value, bool):
-            words.append(flag if value else option.secondary_opts[0])
-        else:
-            words += [word for each in (value if option.multiple else [value]) for word in (flag, str(each))]
-    return shlex.join([*words, "--out", "repeated"])
+    yield from attack_clients(task, [u for u in updates if set(u.clients) & set(clients)], priors, settings, **common)
 
 
 def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> None:
@@ -194,7 +204,7 @@ def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, cho
         folders = [f"client-{each.update['clients'][0]}" if len(results) > 1 else "" for each in results]
         for folder, result in zip(folders, results, strict=True):
             (stage / folder).mkdir(exist_ok=True)
-            for name, data in attack_files(result, _command()).items():
+            for name, data in attack_files(result, options.command_line()).items():
                 (stage / folder / name).write_bytes(data)
     for folder, result in zip(folders, results, strict=True):
         for name in () if result.reconstruction else PICTURES:

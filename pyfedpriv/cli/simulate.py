@@ -18,18 +18,11 @@ def refuse_network_flags(values: dict[str, Any]) -> None:
 
 
 @click.command()
-@click.option(
-    "--client",
-    "clients",
-    type=options.PATH,
-    metavar="DIR",
-    multiple=True,
-    required=True,
-    help="A folder of masks, or one with images/ and masks/. Repeat it for each client.",
-)
+@options.clients(required=True)
 @options.out()
 @click.option("--keep", type=click.IntRange(min=1), default=1, show_default=True, help="Keep this many last rounds.")
 @options.model
+@options.weights
 @options.preset
 @options.seed
 @options.device
@@ -40,6 +33,7 @@ def simulate(
     out: Path,
     keep: int,
     model: str | None,
+    weights: Path | None,
     preset: str | None,
     seed: int,
     device: str,
@@ -54,11 +48,13 @@ def simulate(
 
     from ..devices import choose_device
     from ..federated import runs, simulation
+    from ..federated.private import privacy_text
     from ..models import load_model
     from ..outputs import staged
 
     holdings, last = [simulation.read_holding(folder) for folder in clients], settings.training.rounds
     module, chosen = load_model(model, seed) if model else None, choose_device(device)
+    module = simulation.starting_model(settings.network, module, weights, seed)
     with staged(out, marker=runs.MANIFEST, force=force) as stage, display.showing_progress() as progress:
         writer = runs.RunWriter(stage)
         simulated = simulation.simulate(
@@ -66,6 +62,7 @@ def simulate(
             settings,
             writer.add,
             rounds=range(last - keep + 1, last + 1),
+            remember=writer.remember,
             model=module,
             seed=seed,
             device=chosen,
@@ -74,4 +71,6 @@ def simulate(
         writer.finish(simulated, None if model else settings.network)
     rows = [(index, held.source, len(held.cells)) for index, held in enumerate(simulated.truth.clients)]
     display.table(["client", "folder", "images"], rows)
+    if simulated.privacy:
+        click.echo(privacy_text(simulated.privacy))
     click.echo(f"Trained to round {last}. Wrote {out}")

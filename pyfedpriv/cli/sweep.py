@@ -14,9 +14,7 @@ from . import display, options
 @click.argument("file", type=options.PATH)
 @options.out()
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on the Ray cluster whose head is at HOST:PORT, or auto.")
-@click.option(
-    "--workers", type=click.IntRange(1, 10_000), help="Points at a time.  [default: one per GPU, else all cores]"
-)
+@options.workers
 @click.option(
     "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads for each point."
 )

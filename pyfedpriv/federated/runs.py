@@ -15,6 +15,7 @@ from ..scoring.truth import Held
 from ..settings import Network
 from ..task import Task
 from ..update import Update, listing, read_checkpoint, write_checkpoint
+from .loop import rounded_like
 from .simulation import Simulated
 
 FORMAT = 1
@@ -27,10 +28,18 @@ class RunWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._updates: list[dict[str, Any]] = []
+        self._own: list[dict[str, Any]] = []
+
+    def remember(self, update: Update, weight: float) -> None:
+        """What one client of a secure mean knows, and an outsider does not."""
+        name = f"own/round-{update.round:04}-client-{update.clients[0]}.safetensors"
+        (self._folder / "own").mkdir(exist_ok=True)
+        write_checkpoint(update.sent, self._folder / name)
+        self._own.append({"round": update.round, "client": update.clients[0], "weight": weight, "sent": name})
 
     def add(self, update: Update) -> None:
-        name = f"round-{update.round:04}"
-        before, sent = f"{name}/before.safetensors", f"{name}/client-{'-'.join(map(str, update.clients))}.safetensors"
+        name, who = f"round-{update.round:04}", "mean" if len(update.clients) > 1 else f"client-{update.clients[0]}"
+        before, sent = f"{name}/before.safetensors", f"{name}/{who}.safetensors"
         if not (self._folder / name).exists():
             (self._folder / name).mkdir()
             write_checkpoint(update.before, self._folder / before)
@@ -55,6 +64,8 @@ class RunWriter:
             "image_shape": simulated.task.image_shape,
             "final": _FINAL,
             "updates": self._updates,
+            "own": self._own,
+            "privacy": simulated.privacy,
         }
         (self._folder / MANIFEST).write_bytes(json_bytes(manifest))
 
@@ -81,6 +92,7 @@ class Run:
             self._updates = {
                 (int(entry["round"]), client): entry for entry in manifest["updates"] for client in entry["clients"]
             }
+            self._own = {(int(entry["round"]), entry["client"]): entry for entry in manifest.get("own", [])}
             self.last_round = max(number for number, _ in self._updates)
 
     def task(self, model: nn.Module | None = None) -> Task:
@@ -116,6 +128,23 @@ class Run:
         update = Update(read_checkpoint(before), read_checkpoint(sent), round, tuple(entry["clients"]), defence)
         update.check(model, str(before), str(sent))
         return update
+
+    def less_own(self, mean: Update, participant: int) -> Update:
+        """The mean of the others, as one client of a secure mean can work it out."""
+        if (entry := self._own.get((mean.round or 0, participant))) is None:
+            raise InputError(
+                f"{self.folder} has no secure mean in which client {participant} took part. "
+                "--participant is for runs of `simulate --defence secure`."
+            )
+        with _intact(self.folder / MANIFEST):
+            weight, own = float(entry["weight"]), read_checkpoint(self.folder / entry["sent"])
+            moved = {name: value.double() - mean.before[name] for name, value in mean.sent.items()}
+            rest = {
+                name: mean.before[name] + (change - weight * (own[name].double() - mean.before[name])) / (1 - weight)
+                for name, change in moved.items()
+            }
+        others = tuple(client for client in mean.clients if client != participant)
+        return dataclasses.replace(mean, sent=rounded_like(rest, mean.before), clients=others)
 
     def held(self, clients: tuple[int, ...]) -> list[Held] | None:
         """What those clients held, unless the truth was taken away."""

@@ -1,27 +1,22 @@
 """`report.html`: one self-contained page for someone who did not run the audit."""
 
-import base64
 from typing import Any
 
 import cv2
-import jinja2
 import numpy as np
 
 from ..attacks.unmixing.calibration import LEAST_SHARE
 from ..scoring.result import Result
 from ..scoring.verdicts import MEANINGS, objection
+from .templates import data_uri, render
 
 _EXAMPLES = 4
 _CELLS = 20
 
 
-def _uri(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
-
-
 def _picture(pixels: np.ndarray) -> str:
     grey = cv2.normalize(pixels.astype(np.float32), np.empty(0), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
-    return _uri(cv2.imencode(".png", grey)[1].tobytes())
+    return data_uri(cv2.imencode(".png", grey)[1].tobytes())
 
 
 def _examples(result: Result, name: str) -> list[dict[str, Any]]:
@@ -39,20 +34,14 @@ def _examples(result: Result, name: str) -> list[dict[str, Any]]:
 def page(result: Result, figures: dict[str, bytes], command: str | None) -> bytes:
     data = result.to_dict()
     ranked = sorted(data["classes"].items(), key=lambda item: -(item[1]["share" if result.unmixed else "score"]))
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    text = templates.get_template("page.html").render(
+    return render(
+        "page.html",
         result=data,
         classes=[{"name": name, "examples": _examples(result, name), **entry} for name, entry in ranked],
-        figures={name: _uri(png) for name, png in figures.items()},
+        figures={name: data_uri(png) for name, png in figures.items()},
         meanings={verdict: text for verdict, text in MEANINGS.items() if result.unmixed or verdict != "absent"},
         distrusted=bool(result.unmixed and objection(result.unmixed)),
         least_share=LEAST_SHARE,
         most_cells=_CELLS,
         command=command,
     )
-    return text.encode(errors="backslashreplace")

@@ -126,6 +126,8 @@ class Result:
             "residual": found.residual,
             "steps": found.steps,
             "distance": found.distance,
+            "defence": found.defence,
+            "rounds": found.rounds,
         }
 
     def _single_cells(self) -> dict[str, Any] | None:

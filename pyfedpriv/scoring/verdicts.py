@@ -42,11 +42,9 @@ def objection(found: Unmixed) -> str | None:
         return f"the priors explain the update badly ({how}{'' if misfit > 100 else ' as a simulated one'})"
     if found.calibrated.other > MOST_OTHER:
         return f"the priors explain the update badly ({found.calibrated.other:.0%} of it looks like other pictures)"
-    if found.defence is not None:
-        return f"the thresholds were not validated for updates under the defence {found.defence}"
     if (found.steps or 0) > MOST_STEPS:
         return f"the client took {found.steps} steps, and the thresholds were validated up to {MOST_STEPS}"
-    if found.distance > MOST_DISTANCE:
+    if found.distance and found.distance > MOST_DISTANCE:
         return (
             f"the weights moved by {found.distance:.0%} of their length, as after very many or very large steps, and "
             f"the thresholds were validated up to {MOST_DISTANCE:.0%}"

@@ -2,6 +2,7 @@
 
 from .base import Settings, value_type
 from .classification import Fleet, Leak
+from .defending import Trial
 from .secure import Secure
 from .segmentation import (
     PRESETS,
@@ -30,6 +31,7 @@ __all__ = [
     "Settings",
     "Simulation",
     "Training",
+    "Trial",
     "Unmixing",
     "value_type",
 ]

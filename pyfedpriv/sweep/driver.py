@@ -1,7 +1,7 @@
 """Planning a sweep, and running those of its points that are not finished."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -37,22 +37,25 @@ class Sweep:
     points: list[Point]
 
 
+def plan_points(job: str, labelled: Iterable[tuple[dict[str, Any], dict[str, Any]]], reader: Reader) -> Sweep:
+    """From each point's label and values."""
+    points = []
+    for label, values in labelled:
+        plan = JOBS[job].plan(JOBS[job].unset(values), reader)
+        points.append(Point(label, plan, plan.key(job), plan.key(job, plan.shared) if plan.shared else None))
+    return Sweep(job, points)
+
+
 def plan_sweep(path: Path) -> Sweep:
     """Check the whole file and read all its inputs."""
     try:
-        grid, reader, points = read_grid(path), Reader(path.parent), []
+        grid = read_grid(path)
         if not isinstance(grid.job, str) or grid.job not in JOBS:
             raise InputError(f"job must be one of {', '.join(JOBS)}, not {grid.job!r}.")
-        job = JOBS[grid.job]
-        grid.require_keys(job.defaults)
-        for label, values in grid.points():
-            plan = job.plan(job.unset(values), reader)
-            points.append(
-                Point(label, plan, plan.key(grid.job), plan.key(grid.job, plan.shared) if plan.shared else None)
-            )
+        grid.require_keys(JOBS[grid.job].defaults)
+        return plan_points(grid.job, grid.points(), Reader(path.parent))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return Sweep(grid.job, points)
 
 
 def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progress: Progress = silent) -> dict[str, str]:

@@ -80,7 +80,9 @@ def test_the_regression_is_generalised_least_squares():
     terms = np.vstack([means, free])
     amounts = np.linalg.solve(terms @ precision @ terms.T, terms @ precision @ target[0])
     rest = target[0] - amounts @ terms
-    found, left = Mixture(torch.tensor(rows).float(), classes, torch.tensor(free).float()).fit(torch.tensor(target).float())
+    found, left = Mixture(torch.tensor(rows).float(), classes, torch.tensor(free).float()).fit(
+        torch.tensor(target).float()
+    )
     assert found[0] == pytest.approx(amounts[:3], abs=1e-4)
     assert left[0, 0] == pytest.approx(rest @ precision @ rest, rel=1e-3)
 

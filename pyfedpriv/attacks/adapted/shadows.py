@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -82,9 +83,8 @@ class Shadows:
     def change(self, updates: Sequence[Update]) -> Tensor:
         """The mean of what was sent."""
         device = next(self._task.model.parameters()).device
-        return sum(
-            self.payload.change(each.before, each.before | each.sent).to(device).float() for each in updates
-        ) / len(updates)
+        changes = (self.payload.change(each.before, each.before | each.sent) for each in updates)
+        return reduce(torch.add, changes).to(device, torch.float32) / len(updates)
 
     def _trace(self, source: Iterator[np.ndarray]) -> Tensor:
         """The direction in which one batch moves the parameters, and how it moves the buffers."""

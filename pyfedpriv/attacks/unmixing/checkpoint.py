@@ -32,9 +32,10 @@ class Unmixed:
     conditions: Conditions
     adaptive: bool
     steps: int | None
-    distance: float
-    residual: float
+    distance: float | None
+    residual: float | None
     defence: str | None
+    rounds: int = 1
 
     @property
     def estimates(self) -> dict[str, Estimate]:
@@ -84,13 +85,13 @@ class Checkpoint:
         self, task: Task, update: Update, priors: Priors, settings: Attack, seed: int, device: torch.device
     ) -> None:
         self.probe = Probe(task, update, device, settings.inversion.memory)
-        self._model, self._moved = task.model, update.moved(task.model)
-        self._settings, self._seed = settings.unmixing, seed
+        self.task, self._moved = task, update.moved(task.model)
+        self.settings, self.seed = settings.unmixing, seed
         self._progress: Progress = silent
         # In an order that their names have no part in.
-        self._names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
-        self._classes = [priors[name].shuffled(seed, "sketch") for name in self._names]
-        self._folds = [masks.dealt(FOLDS, seed, "folds") for masks in self._classes]
+        self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
+        self._classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
+        self.folds = [masks.dealt(FOLDS, seed, "folds") for masks in self._classes]
         # A sketch takes 0.7 MB for each class, and a bank with its regression 25.
         self._sketch = lru_cache(max(16, 384 // len(priors)))(self._new_sketch)
         self._channels = lru_cache(2)(self._new_channels)
@@ -100,29 +101,29 @@ class Checkpoint:
         """Whether the update starts from these weights, and moves the same ones."""
         own = self.probe.task.model.state_dict()
         same = all(value.equal(update.before[name].to(value)) for name, value in own.items())
-        return same and update.moved(self._model) == self._moved
+        return same and update.moved(self.task.model) == self._moved
 
     def _new_sketch(self, conditions: Conditions) -> Bank:
-        return sketch(self.probe, self._classes, conditions, self._seed)
+        return sketch(self.probe, self._classes, conditions, self.seed)
 
     def _new_channels(self, conditions: Conditions, adaptive: bool) -> tuple[Channel, Channel | None]:
         done, total = count(1), FOLDS * (len(self._classes) + 1)
         bank = simulate(
-            self.probe, self._folds, conditions, self._settings.batches, self._seed,
+            self.probe, self.folds, conditions, self.settings.batches, self.seed,
             lambda: self._progress("Simulating updates", next(done), total),
         )  # fmt: skip
         statistics = StatisticsChannel(bank) if bank.traces.statistics.numel() else None
         return weights_channel(bank, self.probe.start, adaptive), statistics
 
     def _new_cell_channel(self, label: str, conditions: Conditions, adaptive: bool) -> Channel:
-        others = [masks for name, masks in zip(self._names, self._classes, strict=True) if name != label]
-        bank = cell_bank(self.probe, self.cells(label), others, conditions, self._seed)
+        others = [masks for name, masks in zip(self.names, self._classes, strict=True) if name != label]
+        bank = cell_bank(self.probe, self.cells(label), others, conditions, self.seed)
         return weights_channel(
             bank, self.probe.start, adaptive, np.maximum(bank.classes - len(self.cells(label)) + 1, 0)
         )
 
     def cells(self, label: str) -> Masks:
-        return self._classes[self._names.index(label)]
+        return self._classes[self.names.index(label)]
 
     def cell_weights(self, update: Update, label: str, found: Unmixed) -> np.ndarray:
         """Each cell's part of the update, under the conditions found for this client."""
@@ -156,7 +157,7 @@ class Checkpoint:
         conditions, adaptive = self.fit_conditions(update)
         progress("Fitting the imaging", 1, 1)
         readings, residual = self.readings(update, conditions, adaptive)
-        calibrated = calibrate(readings, adaptive, self._settings.false_alarms, self._seed)
+        calibrated = calibrate(readings, adaptive, self.settings.false_alarms, self.seed)
         distance = float(self.probe.read(update).weights.norm() / self.probe.start.norm().clamp_min(1e-30))
         steps = self.probe.steps(update)
-        return Unmixed(self._names, calibrated, conditions, adaptive, steps, distance, residual, update.defence)
+        return Unmixed(self.names, calibrated, conditions, adaptive, steps, distance, residual, update.defence)

@@ -3,5 +3,6 @@
 from .attack import AttackJob
 from .base import Job
 from .classification import LabelsJob, TrainJob
+from .defend import DefendJob
 
-JOBS: dict[str, Job] = {"attack": AttackJob(), "train": TrainJob(), "labels": LabelsJob()}
+JOBS: dict[str, Job] = {"attack": AttackJob(), "defend": DefendJob(), "train": TrainJob(), "labels": LabelsJob()}

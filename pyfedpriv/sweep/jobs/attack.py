@@ -28,7 +28,7 @@ from .base import Input, Job, Plan, Reader, resolved
 _BEFORE = "before"
 
 
-def _read_priors(folder: Path) -> Input:
+def read_priors_input(folder: Path) -> Input:
     priors = read_priors(folder)
     return Input(priors, digest(*(digest(name, masks.names, masks.pixels) for name, masks in priors.items())))
 
@@ -67,7 +67,7 @@ class AttackJob(Job):
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
-        inputs = {"priors": reader.read("priors", values["priors"], _read_priors)}
+        inputs = {"priors": reader.read("priors", values["priors"], read_priors_input)}
         inputs |= reader.code(values, "model", "term", "attack")
         priors, model = inputs["priors"].content, None
         if "model" in inputs:
@@ -108,10 +108,10 @@ class AttackJob(Job):
         model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
         settings = Simulation().updated(values)
         _, updates = train_clients(inputs["priors"], settings, model=model, seed=values["seed"], device=device)
-        states = {_BEFORE: updates[0].before} | {str(update.clients[0]): update.sent for update in updates}
+        states = {_BEFORE: updates[0].before} | {str(client): u.sent for u in updates for client in u.clients}
         return safetensors.torch.save(
             {
-                f"{who}/{name}": value.cpu().contiguous()
+                f"{who}/{name}": value.cpu().contiguous().clone()
                 for who, state in states.items()
                 for name, value in state.items()
             }

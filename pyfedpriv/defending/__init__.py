@@ -1,0 +1,1 @@
+"""Trying defences on a federation: what each stops, and what it costs."""

@@ -1,0 +1,90 @@
+"""What `defend` shows: leakage against quality, and a page for whoever must decide."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ..defending.advice import HELD_BELOW, MEANINGS
+from ..federated.private import privacy_text
+from ..settings.defences import Defence, LocalStatistics, Noise, PrivateSgd, Quantise, SecureMean, TopK
+from .figures import drawing, png
+from .templates import data_uri, render
+
+_COLOURS = {"held": "#1b7f4b", "leaks": "#b3261e", "inconclusive": "#b07d00"}
+
+
+def _in_words(step: object) -> str:
+    match step:
+        case Noise(sigma=sigma, clip=clip):
+            return (f"shorten the update to {clip:g} and " if clip else "") + f"add noise of {sigma:g} to every value"
+        case PrivateSgd(sigma=sigma):
+            return f"train with DP-SGD at a noise multiplier of {sigma:g}"
+        case TopK(keep=keep):
+            return f"send only the largest {100 * keep:g}% of the weights' changes"
+        case Quantise(bits=bits):
+            return f"round the weights' changes to {bits} bits"
+        case LocalStatistics():
+            return "keep BatchNorm's statistics at home"
+    assert isinstance(step, SecureMean)
+    return "let the servers open only the mean of all clients"
+
+
+def described(defence: str) -> str:
+    text = ", then ".join(map(_in_words, Defence.parse(defence).steps)) or "no defence: the control"
+    return text[0].upper() + text[1:]
+
+
+def bounds(auc: dict[str, Any] | None) -> str:
+    return "{auc:.2f} ({low:.2f} to {high:.2f})".format(**auc) if auc else ""
+
+
+def cells(row: dict[str, Any]) -> dict[str, str]:
+    """One defence's line in a table."""
+    trained = row["dice"] is not None
+    return {
+        "defence": row["defence"],
+        "verdict": row["verdict"],
+        "strongest AUC": bounds(row["strongest"]),
+        "Dice": f"{row['dice']:.3f}" if trained else "",
+        "model": "diverged" if row["diverged"] else "ruined" if row["ruins_model"] else "",
+        "s a round": f"{row['round_seconds']:.2g}" if trained else "",
+        "kB sent": f"{row['bytes'] / 1000:,.0f}" if trained else "",
+    }
+
+
+def trade_off(result: dict[str, Any]) -> bytes:
+    """Settings are numbered as in the table. Those that would overlap share one label."""
+    rows = [(number, row) for number, row in enumerate(result["defences"], 1) if row["strongest"]]
+    control = rows[0][1]
+    worst = max(control["dice"] - result["dice_loss"], control["trivial_dice"])
+    left, right = min(worst, *(row["dice"] for _, row in rows)), max(worst, *(row["dice"] for _, row in rows))
+    margin = 0.1 * (right - left) + 0.005
+    with drawing():
+        figure = Figure((6.4, 3.8), layout="constrained")
+        plot = figure.subplots()
+        plot.axvspan(left - margin, worst, color="#f0f1f3")
+        plot.text(worst, 0.31, "ruins the model  ", ha="right", color="#566070")
+        plot.axhline(HELD_BELOW, color="#566070", linestyle="--", linewidth=0.8)
+        plot.text(right + margin, HELD_BELOW - 0.01, "held: whole bar below", ha="right", va="top", color="#566070")
+        labels: dict[tuple[float, float], list[str]] = {}
+        for number, row in rows:
+            x, (y, low, high) = row["dice"], (row["strongest"][key] for key in ("auc", "low", "high"))
+            plot.errorbar(x, y, [[y - low], [high - y]], fmt="o", color=_COLOURS[row["verdict"]], linewidth=1)
+            near = (place for place in labels if abs(place[0] - x) < 0.6 * margin and abs(place[1] - y) < 0.03)
+            labels.setdefault(next(near, (x, y)), []).append(str(number))
+        for place, numbers in labels.items():
+            plot.annotate(
+                ", ".join(numbers), place, (0, 7), textcoords="offset points", ha="center", backgroundcolor="#ffffffb0"
+            )
+        plot.set(xlim=(left - margin, right + margin), ylim=(0.3, 1.08))
+        plot.set(xlabel="The model's Dice (higher is better)", ylabel="Strongest attack's AUC (0.5 is guessing)")
+        return png(figure, 150)
+
+
+def defence_files(result: dict[str, Any], command: str) -> dict[str, bytes]:
+    picture = trade_off(result)
+    helpers = {"bounds": bounds, "cells": cells, "described": described, "privacy_text": privacy_text}
+    page = render(
+        "defences.html", result=result, picture=data_uri(picture), meanings=MEANINGS, command=command, **helpers
+    )
+    return {"trade-off.png": picture, "report.html": page}

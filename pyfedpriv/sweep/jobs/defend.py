@@ -1,0 +1,93 @@
+"""`job = "defend"`: a federation under one defence, and the attacks on it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...defending.cast import Cast, cast_roles
+from ...defending.study import try_defence
+from ...errors import InputError
+from ...federated.defences import check_defence
+from ...federated.simulation import read_holding
+from ...models import build_segmenter, load_model
+from ...outputs import json_bytes
+from ...seeds import digest
+from ...settings import Network, Trial
+from ...settings.defences import Defence
+from ...task import Task, check_segmenter
+from ...update import check_state, checkpoint_bytes, read_checkpoint
+from .attack import read_priors_input
+from .base import Input, Job, Plan, Reader
+
+_INPUTS = dict.fromkeys(["priors", "clients", "model", "weights"])
+
+
+def _read_client(folder: Path) -> Input:
+    holding = read_holding(folder)
+    return Input(holding, digest(holding.label, holding.masks.pixels, holding.images))
+
+
+def _read_weights(path: Path) -> Input:
+    state = read_checkpoint(path)
+    return Input(state, digest(checkpoint_bytes(state)))
+
+
+def _build(values: dict[str, Any], reference: str | None, weights: Any) -> nn.Module:
+    seed = values["seed"]
+    model = load_model(reference, seed) if reference else build_segmenter(Network().updated(values), seed)
+    if weights is not None:
+        check_state(weights, model.state_dict(), values["weights"])
+        model.load_state_dict(weights)
+    return model
+
+
+class DefendJob(Job):
+    defaults = Trial().flat() | _INPUTS
+    headlines = ("dice", "plain", "adapted", "pooled")
+
+    def prepare(self, values: dict[str, Any], reader: Reader) -> tuple[Plan, Cast, nn.Module]:
+        settings, given = Trial().updated(values), values
+        values = self.defaults | values | settings.flat()
+        if values["model"] and (names := [name for name in Network().flat() if name in given]):
+            raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
+        if not isinstance(values["clients"] or [], list):
+            raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
+        clients = [reader.read("clients", folder, _read_client) for folder in values["clients"] or []]
+        inputs = {
+            "priors": reader.read("priors", values["priors"], read_priors_input),
+            "clients": Input([each.content for each in clients], digest("clients", *(each.digest for each in clients))),
+            **reader.code(values, "model"),
+            **({"weights": reader.read("weights", values["weights"], _read_weights)} if values["weights"] else {}),
+        }
+
+        def check() -> tuple[Cast, nn.Module]:
+            cast = cast_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
+            reference = values["model"] and str(reader.path("model", values["model"]))
+            model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
+            check_segmenter(Task(model, (1, *next(iter(cast.priors.values())).shape)))
+            return cast, model
+
+        key = (*(each.digest for each in inputs.values()), settings.simulation.network, values["size"], values["seed"])
+        cast, model = reader.once(key, check)
+        check_defence(Defence.parse(values["defence"]), model)
+        return Plan(values, inputs), cast, model
+
+    def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
+        return self.prepare(values, reader)[0]
+
+    def run(
+        self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
+    ) -> dict[str, bytes]:
+        cast = cast_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
+        model = _build(values, inputs.get("model"), inputs.get("weights"))
+        result = try_defence(cast, Trial().updated(values), model, values["seed"], device)
+        result["settings"] |= {name: values[name] for name in _INPUTS}
+        return {"result.json": json_bytes(result)}
+
+    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+        aucs = {name: result["attacks"].get(name, {}).get("auc") for name in ("plain", "adapted", "pooled")}
+        for row in result["by_clients"] or []:
+            aucs |= {f"{name}_of_{row['clients']}": found["auc"] for name, found in row["attacks"].items()}
+        return {name: result[name] for name in ("dice", "round_seconds", "bytes", "trials")} | aucs
