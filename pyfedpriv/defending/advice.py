@@ -25,10 +25,15 @@ def _bounded(point: dict[str, Any]) -> bool:
     return bool(point["attacks"]) and all(attack["high"] < HELD_BELOW for attack in point["attacks"].values())
 
 
+def least_dice(control: dict[str, Any], dice_loss: float) -> float:
+    """Below this, a defence has ruined the model."""
+    return max(control["dice"] - dice_loss, control["trivial_dice"] * (control["dice"] > control["trivial_dice"]))
+
+
 def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) -> dict[str, Any]:
     held = _bounded(point) and _leaks(control) and not _bounded(control)
     name = max(point["attacks"], key=lambda name: point["attacks"][name]["auc"], default=None)
-    worst = max(control["dice"] - dice_loss, control["trivial_dice"])
+    worst = least_dice(control, dice_loss)
     return {key: value for key, value in point.items() if key not in ("format", "settings")} | {
         "verdict": "held" if held else "leaks" if _leaks(point) and not _bounded(point) else "inconclusive",
         "strongest": name and {"attack": name, **point["attacks"][name]},

@@ -50,7 +50,7 @@ def ladder(asked: Sequence[str], model: nn.Module, length: Callable[[], float]) 
     chosen: list[str] = []
     for text in asked:
         steps = Defence.parse(text).steps
-        kind = type(steps[0]) if len(steps) == 1 and ":" not in text else None
+        kind = type(steps[0]) if len(steps) == 1 and ":" not in text else object
         chosen += noises(False) if kind is Noise else _STRENGTHS.get(kind, [text])
     if not asked:
         has_statistics = _refusal("local-bn", model) is None

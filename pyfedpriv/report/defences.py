@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..defending.advice import HELD_BELOW, MEANINGS
+from ..defending.advice import HELD_BELOW, MEANINGS, least_dice
 from ..federated.private import privacy_text
 from ..settings.defences import Defence, LocalStatistics, Noise, PrivateSgd, Quantise, SecureMean, TopK
 from .figures import drawing, png
@@ -56,7 +56,7 @@ def trade_off(result: dict[str, Any]) -> bytes:
     """Settings are numbered as in the table. Those that would overlap share one label."""
     rows = [(number, row) for number, row in enumerate(result["defences"], 1) if row["strongest"]]
     control = rows[0][1]
-    worst = max(control["dice"] - result["dice_loss"], control["trivial_dice"])
+    worst = least_dice(control, result["dice_loss"])
     left, right = min(worst, *(row["dice"] for _, row in rows)), max(worst, *(row["dice"] for _, row in rows))
     margin = 0.1 * (right - left) + 0.005
     with drawing():

@@ -21,6 +21,7 @@ from ...report.attack import attack_files
 from ...scoring.result import Result
 from ...seeds import digest
 from ...settings import Experiment, Network, Simulation
+from ...settings.defences import Defence, SecureMean
 from ...task import Task, check_segmenter
 from ...update import Update
 from .base import Input, Job, Plan, Reader, resolved
@@ -38,7 +39,7 @@ def _read_update(folder: Path, client: int, round: int | None, model: nn.Module 
     update = run.update(run.task(model).model, client, round)
     about = (run.network, run.image_shape, run.held(update.clients))
     tensors = safetensors.torch.save(update.before), safetensors.torch.save(update.sent)
-    return Input((update, *about), digest(about, update.round, *tensors))
+    return Input((update, *about), digest(about, update.round, update.defence, *tensors))
 
 
 def _check_model(network: Network, model: nn.Module | None, shape: tuple[int, ...]) -> None:
@@ -140,7 +141,10 @@ class AttackJob(Job):
                 {name.removeprefix(who): value for name, value in sorted(tensors.items()) if name.startswith(who)}
                 for who in (f"{_BEFORE}/", f"{client}/")
             )
-            update, network = Update(before, sent, values["rounds"], (client,)), settings.simulation.network
+            secure = Defence.parse(values["defence"]).find(SecureMean)
+            clients = tuple(range(len(priors))) if secure else (client,)
+            update = Update(before, sent, values["rounds"], clients, values["defence"])
+            network = settings.simulation.network
             shape = (1, *next(iter(priors.values()))[:1].resized(values["size"]).shape)
         task = Task(load_model(inputs["model"], seed) if "model" in inputs else build_segmenter(network), shape)
         update = as_noise(update, seed) if values["control"] else update
