@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
+
+# Installing is much quicker without compiling every module, so Python must be free to cache those that it uses.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint install fuzz
 
