@@ -1,0 +1,224 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from torch import nn
+
+from pyfedpriv import InputError, Task, apply_defence
+from pyfedpriv.federated.defences import Payload
+from pyfedpriv.federated.local import Client, train_locally
+from pyfedpriv.settings import Training, defences
+from pyfedpriv.settings.defences import Defence
+
+MODELS = """
+from torch import nn
+def plain():
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 12))
+def normed():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 12))
+"""
+
+
+@pytest.fixture(scope="module")
+def round():
+    """A model with a frozen layer, a tied one and BatchNorm, and its states before and after."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 100), nn.BatchNorm1d(100), nn.Linear(100, 100), nn.Linear(100, 100))
+    model[0].requires_grad_(False)
+    model[3].weight = model[2].weight
+    before, trained = copy.deepcopy(model.state_dict()), copy.deepcopy(model)
+    trained(torch.randn(8, 4) * 3).square().mean().backward()
+    torch.optim.SGD(trained.parameters(), 1).step()
+    return model, before, trained.state_dict()
+
+
+def change(before, after, names):
+    return torch.cat([(after[name] - before[name]).flatten() for name in names])
+
+
+TRAINED = ["1.weight", "1.bias", "2.weight", "2.bias", "3.bias"]
+STATISTICS = ["1.running_mean", "1.running_var"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (" Noise : Sigma = 1e+2 , clip=.5 ", "noise:sigma=100,clip=0.5"),
+        ("secure+quantize:bits=4 + topk+LOCAL_BN", "local-bn+quantise:bits=4+topk:keep=0.01+secure"),
+        ("DP-SGD", "dpsgd:sigma=1,clip=1,delta=1e-05"),
+        ("None", "none"),
+    ],
+)
+def test_a_defence_is_read_as_it_is_typed(typed, meant):
+    assert str(Defence.parse(typed)) == meant
+    assert Defence.parse(meant) == Defence.parse(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "saying"),
+    [
+        ("blur", "no defence 'blur'. Choose from dpsgd:sigma=1"),
+        ("noise+", "no defence ''"),
+        ("noise:sigma=0,01", "cannot be read at '01'. noise takes sigma and clip"),
+        ("noise:sigma=1,sigma=2", "cannot be read"),
+        ("noise:sigma=-1", "sigma must be at least 0"),
+        ("noise:sigma=nan", "a finite number"),
+        ("topk:keep=5", "keep must be at most 1"),
+        ("quantise:bits=2.5", "quantise takes bits"),
+        ("secure:clients=3", "secure takes no strength"),
+        ("topk+topk:keep=0.5", "twice"),
+    ],
+)
+@pytest.mark.parametrize("command", [("simulate", "--client", "a"), ("train",), ("defend", "--priors", "a")])
+def test_a_bad_defence_is_refused_before_anything_is_read(cli, command, typed, saying):
+    cli.fails(*command, "--defence", typed, "--out", "out", saying=saying)
+
+
+def test_a_missing_extra_is_named(cli, monkeypatch):
+    monkeypatch.setattr(defences, "find_spec", lambda name: None)
+    cli.fails(
+        "train", "--defence", "dpsgd", "--out", "out", saying="'.[opacus]'` in pyfedpriv's folder, or choose from"
+    )
+
+
+def test_clipping_covers_parameters_and_buffers_together(round):
+    model, before, after = round
+    whole = change(before, after, TRAINED + STATISTICS)
+    sent = apply_defence("noise:sigma=0,clip=0.5", *round)
+    torch.testing.assert_close(change(before, sent, TRAINED + STATISTICS), whole * 0.5 / whole.norm())
+    torch.testing.assert_close(apply_defence("noise:sigma=0,clip=1e5", *round)["2.bias"], after["2.bias"])
+    copy.deepcopy(model).load_state_dict(sent)
+
+
+def test_noise_is_fresh_and_covers_all_that_is_sent(round):
+    _, before, after = round
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        draws.append(sent := apply_defence("noise:sigma=0.01", *round))
+    assert not draws[0]["2.bias"].equal(draws[1]["2.bias"])
+    assert change(after, sent, TRAINED).std().item() == pytest.approx(0.01, rel=0.05)
+    assert change(after, sent, STATISTICS).std().item() == pytest.approx(0.01, rel=0.35)
+    assert sent["3.weight"].equal(sent["2.weight"])  # Two copies with noise of their own could be averaged.
+    assert all(sent[name].equal(before[name]) for name in ("0.weight", "0.bias", "1.num_batches_tracked"))
+    assert apply_defence("noise:sigma=100", *round)["1.running_var"].min() == 0
+
+
+@given(keep=st.floats(1e-5, 1))
+def test_topk_sends_the_largest_changes(round, keep):
+    _, before, after = round
+    sent = apply_defence(f"topk:keep={keep!r}", *round)
+    whole, found = (change(before, state, TRAINED).abs().sort().values for state in (after, sent))
+    whole[: len(whole) - int(np.ceil(keep * len(whole)))] = 0
+    torch.testing.assert_close(found, whole, rtol=0, atol=2e-7)
+    torch.testing.assert_close(sent["1.running_mean"], after["1.running_mean"])
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_quantising_uses_few_levels_and_is_right_on_average(round, bits):
+    _, before, after = round
+    true = after["2.bias"] - before["2.bias"]
+    draws = torch.stack([apply_defence(f"quantise:bits={bits}", *round)["2.bias"] for _ in range(200)])
+    levels = (draws - before["2.bias"]) / (gap := true.abs().max() / (2 ** (bits - 1) - 1))
+    torch.testing.assert_close(levels, levels.round(), rtol=0, atol=1e-3)
+    assert len(levels.round().unique()) < 2**bits
+    assert (levels.mean(0) - true / gap).abs().max() < 0.25  # Seven deviations.
+
+
+def test_local_statistics_stay_at_home(round):
+    _, before, after = round
+    sent = apply_defence("local-bn", *round)
+    assert all(sent[name].equal(before[name]) for name in (*STATISTICS, "1.num_batches_tracked"))
+    assert all(sent[name].equal(after[name]) for name in TRAINED)
+    with pytest.raises(InputError, match="this model has none"):
+        apply_defence("local-bn", nn.Linear(1, 1), before, after)
+    with pytest.raises(InputError, match="neither applies to a finished update"):
+        apply_defence("secure", *round)
+
+
+@pytest.mark.parametrize(
+    ("defence", "count"),
+    [
+        ("none", 4 * (10_400 + 201)),
+        ("local-bn+topk:keep=0.01", 104 * 8),
+        ("local-bn+topk:keep=0.01+noise", 4 * 10_400),
+        ("local-bn+quantise:bits=2", 10_400 // 4 + 4 * 5),
+        ("secure", 48 * (10_400 + 201)),
+    ],
+)
+def test_bytes_sent(round, defence, count):
+    assert Payload(round[0], Defence.parse(defence)).bytes_sent() == count
+
+
+def test_a_private_step_is_the_mean_of_clipped_gradients_plus_noise():
+    pytest.importorskip("opacus")
+    torch.manual_seed(0)
+    start, client = nn.Linear(500, 4, bias=False), Client(torch.randn(6, 500), torch.randn(6, 4))
+    each = 0.5 * (start(client.images) - client.labels).detach()[:, :, None] * client.images[:, None]
+    clipped = (each * (22 / each.norm(dim=(1, 2), keepdim=True)).clamp(max=1)).mean(0)
+    assert (each.norm(dim=(1, 2)) > 22).any() and (each.norm(dim=(1, 2)) < 22).any()
+    for sigma in (0.01, 2):
+        task = Task(copy.deepcopy(start), (500,), nn.functional.mse_loss)
+        training = Training(algorithm="fedsgd", rate=1, defence=f"dpsgd:sigma={sigma},clip=22")
+        train_locally(task, client, training, np.random.default_rng(0))
+        noise = (start.weight - task.model.weight - clipped).detach()
+        assert noise.std().item() == pytest.approx(sigma * 22 / 6, rel=0.06)
+
+
+@pytest.fixture
+def train(cli):
+    Path("models.py").write_text(MODELS)
+    return lambda model: ("train", "--model", f"models.py:{model}", "--size", 8, "--clients", 4, "--out", "out")
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order")
+def test_epsilon_is_opacus_s_for_the_steps_really_taken(cli, train, monkeypatch):
+    """Each client has 240 images, so batches of 100 make 3 steps an epoch, each on a third of them. It explores for
+    1 epoch, and then trains 2 rounds of 2: 15 steps."""
+    opacus = pytest.importorskip("opacus")
+    batches, step = [], opacus.optimizers.DPOptimizer.step
+    monkeypatch.setattr(
+        opacus.optimizers.DPOptimizer, "step", lambda self: (batches.append(len(self.grad_samples[0])), step(self))
+    )
+    flags = "--algorithm", "fedlex", "--batch-size", 100, "--rounds", 2, "--epochs", 2, "--defence", "dpsgd:sigma=1.5"
+    done = cli(*train("plain"), *flags)
+    assert len(batches) == 4 * 15
+    assert np.mean(batches) == pytest.approx(80, abs=4) and len(set(batches)) > 5
+    accountant = opacus.accountants.RDPAccountant()
+    for _ in range(15):
+        accountant.step(noise_multiplier=1.5, sample_rate=1 / 3)
+    privacy = json.loads(Path("out/result.json").read_text())["privacy"]
+    assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9)
+    assert "does not hide which class a client holds" in done.stdout
+
+
+def test_dpsgd_refuses_batchnorm_with_the_way_out(cli, train):
+    pytest.importorskip("opacus")
+    cli.fails(*train("normed"), "--defence", "dpsgd", saying="Use GroupNorm")
+
+
+def test_train_combines_defences_and_saves_a_model_that_works(cli, train):
+    cli(
+        *train("normed"),
+        "--rounds",
+        3,
+        "--rate",
+        0.03,
+        "--alpha",
+        10,
+        "--defence",
+        "topk:keep=0.5",
+        "--defence",
+        "local-bn",
+    )
+    result = json.loads(Path("out/result.json").read_text())
+    assert result["settings"]["defence"] == "local-bn+topk:keep=0.5"
+    assert result["accuracy"] > 0.2
+    assert load_file("out/model.safetensors")["1.running_mean"].all()
