@@ -26,9 +26,9 @@ def _total_variation(
     BLOCK: tl.constexpr,
 ) -> None:
     """partials = scale * sum of |x - right| + |x - below|, and gradient += its derivative"""
-    program = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0)
     index = program % blocks * BLOCK + tl.arange(0, BLOCK)
-    offset = program // blocks * pixels + index
+    offset = (program // blocks).to(tl.int64) * pixels + index
     inside, row, column = index < pixels, index // width % height, index % width
     x = tl.load(images + offset, inside, 0.0)
     # A missing neighbour reads as x itself, which adds nothing.

@@ -1,5 +1,8 @@
 """Choosing where a model runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from .errors import InputError
@@ -12,4 +15,20 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     known += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if str(name) not in known:
         raise InputError(f"There is no device {str(name)!r} here. Use auto or one of: {', '.join(known)}.")
+    if str(name) != "cpu":  # Or cuDNN sums in any order, and a seed no longer fixes a training.
+        torch.backends.cudnn.deterministic = True
     return torch.device(name)
+
+
+@contextmanager
+def tensor_float(allowed: bool) -> Iterator[None]:
+    """Let a GPU's convolutions and matrix products round their inputs to 10 bits (TF32), or forbid it."""
+    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "tf32" if allowed else "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
+from ..devices import tensor_float
 from ..errors import InputError
 from ..settings import Inversion
 from ..task import Task
@@ -100,8 +101,9 @@ def build_objective(
     changes = update.difference(task.model)
     task = observed_task(task, update, image.device)
     parameters = dict(task.model.named_parameters())
-    loss = task.loss(task.logits(image), mask)
-    gradients = torch.autograd.grad(loss, [parameters[name] for name in changes], materialize_grads=True)
+    with tensor_float(False):
+        loss = task.loss(task.logits(image), mask)
+        gradients = torch.autograd.grad(loss, [parameters[name] for name in changes], materialize_grads=True)
     # A bias in front of a normalisation has no gradient but rounding noise, whose cosine would swamp the loss.
     sizes = torch.stack([gradient.square().mean().sqrt() for gradient in gradients])
     live = (sizes > _ROUNDING_NOISE * sizes[sizes > 0].quantile(0.75)).tolist() if sizes.any() else []

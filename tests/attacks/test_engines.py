@@ -9,6 +9,7 @@ from pyfedpriv.attacks.descent import descend, starting_images
 from pyfedpriv.attacks.engines.base import Engine, Step
 from pyfedpriv.attacks.engines.chunks import Chunked, chunk_size
 from pyfedpriv.attacks.engines.five_pass import FivePass
+from pyfedpriv.attacks.engines.graphs import Graphed
 from pyfedpriv.attacks.engines.reference import Reference
 from pyfedpriv.attacks.engines.selection import choose_engine, disagreement
 from pyfedpriv.attacks.engines.vmapped import Vmapped
@@ -132,9 +133,12 @@ def test_it_still_agrees_late_in_an_inversion(trained, priors):
         (AsksTheHost, "reference", ["five-pass", "vmap"]),
     ],
 )
-def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over):
-    objective, images, masks = problem(lambda: around(layer()))
+def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over, device):
+    objective, images, masks = problem(lambda: around(layer()), device)
     engine, reasons = choose_engine(objective, images, masks)
+    if device.type == "cuda":
+        graphs = "five-pass with CUDA graphs"
+        name, passed_over = (name, [graphs, *passed_over]) if passed_over else (graphs, [])
     assert (engine.engine.name, list(reasons)) == (name, passed_over)
     assert_agrees(engine(images, masks), Reference(objective)(images, masks))
 
@@ -171,17 +175,36 @@ def test_running_out_of_memory_shrinks_the_chunk():
 
 
 @pytest.mark.gpu
-def test_a_gpu_that_really_runs_out_goes_on():
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_gpu_that_really_runs_out_goes_on(graphed):
     objective, images, masks = problem(lambda: UNet(32, 2), "cuda", count=4)
-    expected, engine = Reference(objective)(images, masks), Chunked(FivePass(objective), 4000)
+    expected, engine = FivePass(objective)(images, masks), FivePass(objective)
+    engine = Chunked(Graphed(engine) if graphed else engine, 4000)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
     try:
         found = engine(images.repeat(1000, 1, 1, 1), masks.repeat(1000, 1, 1, 1))
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert engine.most < 4000
+    assert 50 < engine.most < 4000
     assert_agrees(Step(found.loss[-4:], found.gradient[-4:]), expected)
+
+
+@pytest.mark.gpu
+def test_one_graph_serves_chunks_of_any_size():
+    objective, images, masks = problem(MODELS["residual"], "cuda", count=7)
+    engine, expected = Graphed(FivePass(objective)), Reference(objective)(images, masks)
+    for most in (3, 7, 2):
+        assert_agrees(Chunked(engine, most)(images, masks), expected)
+
+
+@pytest.mark.gpu
+def test_a_term_that_waits_for_the_gpu_runs_without_a_graph():
+    objective, images, masks = problem(MODELS["unet"], "cuda", lambda x, *_: x.mean((1, 2, 3)) * (x.max().item() < 2))
+    engine, reasons = choose_engine(objective, images, masks)
+    assert engine.engine.name == "five-pass"
+    assert "waits for the GPU" in reasons["five-pass with CUDA graphs"]
+    assert_agrees(engine(images, masks), Reference(objective)(images, masks))
 
 
 @pytest.mark.gpu

@@ -1,10 +1,7 @@
 """What all engines have in common."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..objective import Objective
@@ -32,17 +29,3 @@ class Engine:
 
     def release(self) -> None:
         """Give back memory that is kept between calls."""
-
-
-@contextmanager
-def tensor_float(allowed: bool) -> Iterator[None]:
-    """Let a GPU's convolutions and matrix products round their inputs to 10 bits (TF32), or forbid it."""
-    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "tf32" if allowed else "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

@@ -1,5 +1,7 @@
 """Feeding an engine any number of priors within a memory budget."""
 
+import gc
+
 import torch
 from torch import Tensor
 
@@ -33,6 +35,7 @@ def chunk_size(engine: Engine, image: Tensor) -> int:
     each += 4 * image.nbytes
     budget = None if objective.settings.memory is None else objective.settings.memory * 1e9
     if image.is_cuda:
+        torch.cuda.empty_cache()  # What training left in torch's cache is free too.
         return max(1, int((budget or torch.cuda.mem_get_info(image.device)[0] / 2) // each))
     threads = torch.get_num_threads()
     most = int(min((budget or _CPU_BUDGET) // each, threads * max(1, _CPU_THREAD_BYTES // each)))
@@ -45,13 +48,14 @@ class Chunked:
     def __init__(self, engine: Engine, most: int) -> None:
         self.engine, self.most = engine, most
 
-    def size(self, priors: int) -> int:
+    def size(self, images: Tensor) -> int:
+        priors, multiple = len(images), torch.get_num_threads() if images.is_cpu else 1
         size = -(-priors // -(-priors // self.most))
-        return min(self.most, priors, size + -size % torch.get_num_threads())
+        return min(self.most, priors, size + -size % multiple)
 
     def __call__(self, images: Tensor, masks: Tensor) -> Step:
         while True:
-            size = self.size(len(images))
+            size = self.size(images)
             try:
                 steps = [self.engine(*chunk) for chunk in zip(images.split(size), masks.split(size), strict=True)]
                 return Step(*map(torch.cat, zip(*steps, strict=True)))
@@ -62,4 +66,5 @@ class Chunked:
                     ) from error
             self.most = size // 2
             self.engine.release()
+            gc.collect()  # The error's frames hold the failed chunk's tensors.
             torch.cuda.empty_cache()

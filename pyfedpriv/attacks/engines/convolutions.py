@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from ...devices import tensor_float
 from ..cpu.convolution import Convolution, Pair, convolution
-from .base import tensor_float
 
 
 class GroupedConvolution:

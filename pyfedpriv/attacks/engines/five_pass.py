@@ -8,9 +8,10 @@ a forward and a backward pass to the image at W + e v; then a difference. `switc
 import torch
 from torch import Tensor
 
+from ...devices import tensor_float
 from ..fused import Matching
 from ..objective import Objective
-from .base import Engine, Step, tensor_float
+from .base import Engine, Step
 from .per_prior import PerPrior
 from .switches import Switches
 

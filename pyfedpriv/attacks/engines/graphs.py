@@ -1,42 +1,66 @@
 """Replaying an engine's launches as one CUDA graph, which removes Python from the iteration."""
 
+import warnings
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from .base import Engine, Step
+from .per_prior import UnsupportedError
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, as torch keeps memory and workspaces apart by stream."""
+    return torch.cuda.Stream(device)
 
 
 class Graphed(Engine):
-    """One graph for each batch size. A model that asks the host anything cannot be captured, and fails its check."""
+    """One graph, for the largest batch so far. A smaller batch takes its first rows, since priors do not mix."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.objective)
         self._engine, self.name, self.footprint = engine, f"{engine.name} with CUDA graphs", engine.footprint
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Step]] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Step] | None = None
 
     def __call__(self, images: Tensor, masks: Tensor) -> Step:
+        priors = len(images)
         with torch.cuda.device_of(images):
-            if len(images) not in self._graphs:
-                self._graphs[len(images)] = self._capture(images.clone(), masks.clone())
-            graph, image_slot, mask_slot, step = self._graphs[len(images)]
-            image_slot.copy_(images)
-            mask_slot.copy_(masks)
+            if self._captured is None or priors > len(self._captured[1]):
+                self.release()
+                self._captured = self._capture(images.clone(), masks.clone())
+            graph, image_slot, mask_slot, step = self._captured
+            image_slot[:priors] = images
+            mask_slot[:priors] = masks
             graph.replay()
-            return Step(*(value.clone() for value in step))
+            return Step(*(value[:priors].clone() for value in step))
 
     def _capture(self, images: Tensor, masks: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Step]:
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # Kernels compile and cuDNN picks its algorithms before the capture.
-            for _ in range(2):
-                self._engine(images, masks)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=side):
+        side, graph = _side_stream(images.device), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        try:
+            with torch.cuda.stream(side):
+                self._engine(images, masks)  # Kernels compile, and tables reach the device.
+                self._refuse_waits(images, masks)
+        finally:
+            side.synchronize()
+        with torch.cuda.graph(graph, stream=side):
             step = self._engine(images, masks)
         return graph, images, masks, step
 
+    def _refuse_waits(self, images: Tensor, masks: Tensor) -> None:
+        """A wait would break the capture, and torch does not clean up after a broken one."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._engine(images, masks)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            raise UnsupportedError("the model or the extra term waits for the GPU, or copies to it")
+
     def release(self) -> None:
-        self._graphs.clear()
-        self._pool = torch.cuda.graph_pool_handle()
+        self._captured = None

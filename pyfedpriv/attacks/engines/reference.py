@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ...devices import tensor_float
 from ..objective import matching_loss
-from .base import Engine, Step, tensor_float
+from .base import Engine, Step
 
 
 class Reference(Engine):

@@ -46,10 +46,11 @@ def _candidates(objective: Objective, cuda: bool) -> list[Callable[[], Engine]]:
 
 def _check(chunked: Chunked, images: Tensor, masks: Tensor, exact: Callable[[int], Step]) -> str | None:
     """Run a real chunk, since mixing priors shows only in company, and compare some of them."""
-    size = chunked.size(len(images))
-    found = chunked(images[:size], masks[:size]).gradient
+    size = chunked.size(images)
     probes = sorted({i * (size - 1) // (_PROBES - 1) for i in range(_PROBES)})
-    faults = [fault for i in probes if (fault := disagreement(found[i], exact(i).gradient))]
+    expected = {i: exact(i).gradient for i in probes}  # First, as a CUDA graph keeps its memory.
+    found = chunked(images[:size], masks[:size]).gradient
+    faults = [fault for i in probes if (fault := disagreement(found[i], expected[i]))]
     # A ReLU whose input rounds to the other side of zero can put one prior out, with any two implementations.
     return faults[0] if 2 * len(faults) >= len(probes) else None
 
@@ -63,7 +64,7 @@ def choose_engine(objective: Objective, images: Tensor, masks: Tensor) -> tuple[
     def exact(index: int) -> Step:
         if index not in known:
             with blaming("The model or the extra term cannot be differentiated twice"):
-                known[index] = reference(images[index : index + 1], masks[index : index + 1])
+                known[index] = Chunked(reference, 1)(images[index : index + 1], masks[index : index + 1])
         return known[index]
 
     if not exact(0).gradient.isfinite().all():

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...devices import tensor_float
 from ...update import State
 from ..fused import Matching
 from ..objective import Objective
-from .base import Engine, Step, tensor_float
+from .base import Engine, Step
 
 
 class _AffineApart(TorchFunctionMode):
