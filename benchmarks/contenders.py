@@ -6,6 +6,7 @@ Run by inversion.py. Each contender is tried in several variants, and its best c
 import json
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,14 +52,14 @@ class Case:
 
     def batches(self) -> list[int]:
         """Sizes worth trying, by how many pixels and channels a batch holds."""
-        most = (2**28 if self.device.type == "cuda" else 2**20) // (self.network.width * self.masks[0].numel())
+        most = (2**26 if self.device.type == "cuda" else 2**20) // (self.network.width * self.masks[0].numel())
         return sorted({max(1, min(len(self.masks), most // share)) for share in (1, 2, 8)})
 
 
 def ours(case: Case) -> Variants:
     engine, _ = choose_engine(case.objective, case.images, case.masks)
     priors = len(case.masks)
-    yield f"{engine.engine.name}, chunks of {engine.size(priors)}", priors, case.loop(engine, priors)
+    yield f"{engine.engine.name}, chunks of {engine.size(case.images)}", priors, case.loop(engine, priors)
 
 
 def reference(case: Case) -> Variants:
@@ -120,7 +121,8 @@ def main(path: str, name: str, device: str, threads: str) -> None:
     torch.backends.cudnn.benchmark = name != "ours"  # Ours runs as it is shipped.
     case = Case(Path(path), torch.device(device))
     contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled, "limit": limit}[name]
-    tried = [{"variant": variant, **timed(step, case.device, per=priors)} for variant, priors, step in contender(case)]
+    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1)
+    tried = [{"variant": variant, **clock(step, per=priors)} for variant, priors, step in contender(case)]
     print(json.dumps(min(tried, key=lambda entry: entry["ms"]) | {"peak_gb": peak_gb(case.device)}))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 import torch
-from measuring import RESULTS, machine, timed
+from measuring import RESULTS, machine, spread, timed
 
 from pyfedpriv.attacks.cpu.simd import follow_torch_threads
 from pyfedpriv.attacks.fused import Matching, add_total_variation
@@ -17,10 +17,24 @@ from pyfedpriv.devices import choose_device
 from pyfedpriv.models.segmenters import UNet
 
 
+def busy(step: Any, device: torch.device) -> dict[str, float]:
+    """On a GPU, the time without Python's: replayed as a CUDA graph, each time after the cache has been overwritten."""
+    if device.type != "cuda":
+        return timed(step, device, budget=0.5)
+    from triton.testing import do_bench
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return spread([ms / 1000 for ms in do_bench(graph.replay, return_mode="all")])
+
+
 def compare(eager: Any, fused: Any, moved: int, device: torch.device, copy_rate: float) -> dict[str, Any]:
     """`moved` is the bytes that the fused form must read and write."""
-    times = {"eager": timed(eager, device, budget=1), "fused": timed(fused, device, budget=1)}
-    return times | {"share_of_copy_rate": round(moved / times["fused"]["ms"] / copy_rate, 2)}
+    times = {"eager": timed(eager, device, budget=0.5), "fused": timed(fused, device, budget=0.5)}
+    times |= {"eager_busy": busy(eager, device), "fused_busy": busy(fused, device)}
+    return times | {"share_of_copy_rate": round(moved / times["fused_busy"]["ms"] / copy_rate, 2)}
 
 
 def matching(width: int, depth: int, priors: int, device: torch.device, rate: float, tune: bool) -> dict[str, Any]:
@@ -29,10 +43,11 @@ def matching(width: int, depth: int, priors: int, device: torch.device, rate: fl
     rows, weights = torch.cat(layers, 1), layer_weights(targets, 2)
     eager = torch.func.vmap(torch.func.grad_and_value(lambda g: matching_loss(g, targets, 0.5, weights)))
     kernel = Matching(targets, 0.5, weights)
+    factors = torch.full_like(kernel.measure(rows).factors, 0.5)  # The real ones would drive repeats out of range.
 
     def fused() -> None:
-        factors = kernel.measure(rows).factors
-        kernel.differentiate(rows, factors / factors.abs().sum(2, keepdim=True))  # Scaled, to stay in range.
+        kernel.measure(rows)
+        kernel.differentiate(rows, factors)
 
     result = compare(partial(eager, layers), fused, 3 * rows.nbytes, device, rate)
     if tune:
@@ -40,7 +55,7 @@ def matching(width: int, depth: int, priors: int, device: torch.device, rate: fl
 
         for block, warps in product((512, 1024, 2048, 4096, 8192), (2, 4, 8)):
             kernel.passes = LayerPasses(torch.cat(targets), kernel.sizes, block, warps)
-            click.echo(f"width {width}, block {block}, {warps} warps: {timed(fused, device, budget=0.3)['ms']} ms")
+            click.echo(f"width {width}, block {block}, {warps} warps: {busy(fused, device)['ms']} ms")
     return result
 
 
@@ -58,27 +73,23 @@ def main(name: str, tune: bool) -> None:
     device = choose_device(name)
     follow_torch_threads()
     source, copy = torch.ones(2, 2**27, device=device)
-    rate = 2 * source.nbytes / timed(lambda: copy.copy_(source), device, budget=1)["ms"]
+    rate = 2 * source.nbytes / busy(lambda: copy.copy_(source), device)["ms"]
+    few = 25 if device.type == "cuda" else 4
     results = {
         "matching, 121 k parameters, 100 priors": matching(8, 3, 100, device, rate, tune),
-        "matching, 31 M parameters, 4 priors": matching(64, 4, 4, device, rate, tune),
+        f"matching, 31 M parameters, {few} priors": matching(64, 4, few, device, rate, tune),
         **{f"total variation, {size} px, 100 priors": variation(size, device, rate) for size in (64, 256)},
     }
     record = {"format": 1, "machine": machine(device), "copy_gb_per_s": round(rate / 1e6, 1), "cases": results}
     (RESULTS / f"fused-{device.type}.json").write_text(json.dumps(record, indent=1) + "\n")
-    table(
-        ["case", "eager ms", "fused ms", "times as fast", "share of copy rate"],
-        [
-            [
-                k,
-                v["eager"]["ms"],
-                v["fused"]["ms"],
-                f"{v['eager']['ms'] / v['fused']['ms']:.1f}",
-                v["share_of_copy_rate"],
-            ]
-            for k, v in results.items()
-        ],
-    )
+    rows = []
+    for name, case in results.items():
+        eager, fused, eager_busy, fused_busy = (
+            case[key]["ms"] for key in ("eager", "fused", "eager_busy", "fused_busy")
+        )
+        gains = [f"{gain:.1f}" for gain in (eager / fused, eager_busy / fused_busy)]
+        rows.append([name, eager, fused, *gains, case["share_of_copy_rate"]])
+    table(["case", "eager ms", "fused ms", "times as fast", "without Python", "share of copy rate"], rows)
 
 
 if __name__ == "__main__":

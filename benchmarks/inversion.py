@@ -40,6 +40,7 @@ CASES: dict[str, dict[str, Any]] = {
 # torch.compile takes many minutes over each model, and at the paper's scale every contender is slow.
 _UNCOMPILED = [name for name in CONTENDERS if name != "compile"]
 ON_A_CPU = {"medium": _UNCOMPILED, "residual": _UNCOMPILED, "paper": ["ours"]}
+ON_A_GPU = dict.fromkeys(["medium", "residual", "paper"], _UNCOMPILED)
 
 
 def save_case(case: dict[str, Any], path: Path, device: torch.device) -> None:
@@ -57,7 +58,8 @@ def contend(name: str, path: Path, device: torch.device, breaching: str | None, 
         return {"error": "not run: give --breaching"}
     python, script = (breaching, "contender_breaching.py") if name == "breaching" else (sys.executable, "contenders.py")
     command = [python, HERE / script, path, name, str(device), str(torch.get_num_threads())]
-    environment = os.environ | ({"PYTHONPATH": str(HERE.parent)} if name == "breaching" else {})
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE.parent)]))
+    environment = os.environ | ({"PYTHONPATH": search} if name == "breaching" else {})
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
     except subprocess.TimeoutExpired:
@@ -95,7 +97,7 @@ def report(results: dict[str, Any]) -> None:
             if "error" in entry:
                 rows.append([label, name, "", "", "", "", entry["error"]])
                 continue
-            times = [f"{entry['ms']:.2f}", f"{entry['low']:.2f}-{entry['high']:.2f}", f"{entry['ms'] / ours:.2f}"]
+            times = [f"{entry['ms']:.4g}", f"{entry['low']:.4g}-{entry['high']:.4g}", f"{entry['ms'] / ours:.2f}"]
             rows.append([label, name, *times, entry["peak_gb"], entry["variant"]])
     table(["case", "contender", "ms", "quartiles", "times ours", "peak GB", "best variant"], rows)
 
@@ -123,7 +125,7 @@ def main(
         measured = {}
         for label in cases or CASES:
             case = CASES[label] | ({"priors": 100} if cuda and label in ("medium", "paper") else {})
-            names = ["ours"] if label == "tenfold" else CONTENDERS if cuda else ON_A_CPU.get(label, CONTENDERS)
+            names = ["ours"] if label == "tenfold" else (ON_A_GPU if cuda else ON_A_CPU).get(label, CONTENDERS)
             timings = {}
             with tempfile.TemporaryDirectory() as folder:
                 save_case(case, Path(folder, "case.pt"), chosen)
@@ -132,7 +134,7 @@ def main(
                     timings[name] = contend(name, Path(folder, "case.pt"), chosen, breaching, timeout)
                     click.echo(f"{label}, {name}: {timings[name]}", err=True)
             measured[label] = case | {"timings": timings}
-        out.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": measured}, indent=1) + "\n")
+            out.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": measured}, indent=1) + "\n")
     results = json.loads(out.read_text())
     report(results)
     if any(len(case["timings"]) > 2 for case in results["cases"].values()):
