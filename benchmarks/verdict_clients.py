@@ -31,7 +31,7 @@ class Setting:
     norm: str
     seed: int
     architecture: str = "unet"
-    rounds: int = 30
+    rounds: int = KEPT_ROUNDS
 
     def __str__(self) -> str:
         return "-".join(map(str, dataclasses.astuple(self)))
@@ -63,7 +63,8 @@ class World:
     def train(self) -> None:
         generator = stream(self.setting.seed, "study", "federation")
         clients = [self.client(self._masks(name, IMAGES, generator), Imaging(), generator) for name in self.held]
-        training = Training(optimiser="adam", rate=1e-3) if self.setting.kind == "adam" else Training()
+        own = {"optimiser": "adam", "rate": 1e-3} if self.setting.kind == "adam" else {"rate": 0.03}
+        training = Training(epochs=1, **own)
         federation = Federation(self.task, clients, training, self.setting.seed)
         for _ in range(self.setting.rounds):
             federation.step()

@@ -5,8 +5,11 @@ The attack was tuned on sky130hd and nangate45, with seeds from 100.
 
 import json
 import multiprocessing
+import os
 import time
+import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,31 +29,32 @@ from pyfedpriv.scoring.metrics import cell_metrics, membership_metrics
 from pyfedpriv.seeds import stream
 from pyfedpriv.settings import Imaging, Training
 
-# A kind of federation, and for each row the clients to draw from each such federation. A line's rows share an observer.
+# A kind of federation, and each row's clients, which its federations divide. The rows of a line share an observer.
 JOBS = [
-    ("plain", {"sgd": 18, "momentum": 18, "70:30": 18}),
-    ("adam", {"adam": 18}),
-    ("plain", {"imaging": 18}),
-    ("tiles", {"tiles": 18}),
-    ("plain", {"noise": 18, "unrelated": 12}),
-    ("adam", {"unrelated, adam": 6}),
-    ("inverted", {"inverted": 18}),
-    ("normalised", {"normalised": 18}),
-    ("plain", {"unlisted": 18}),
-    ("plain", {"single cells": 6}),
-    ("plain", {"nodes": 18}),
-    ("plain", {"inverted client": 6}),
-    ("plain", {"many steps": 6}),
+    ("plain", {"sgd": 54, "momentum": 54, "70:30": 108, "noise": 108}),
+    ("adam", {"adam": 108, "unrelated, adam": 36}),
+    ("inverted", {"inverted": 36}),
+    ("normalised", {"normalised": 72}),
+    ("tiles", {"tiles": 108}),
+    ("plain", {"single cells": 18}),
+    ("plain", {"unrelated": 72}),
+    ("plain", {"nodes": 108}),
+    ("plain", {"unlisted": 108}),
+    ("plain", {"imaging": 108}),
+    ("plain", {"inverted client": 36, "many steps": 36}),
 ]
+_DEVICE = "VERDICTS_DEVICE"
 Record = dict[str, Any]
 Job = tuple[Setting, dict[str, int]]
 
 
-def federations(kind: str, seed: int) -> list[Setting]:
-    """Six, of which a third are residual networks. Inverted and normalised input have three each."""
-    shapes = [(norm, shape) for shape in ("unet", "unet", "residual") for norm in ("batch", "group")]
-    settings = [Setting(kind, norm, seed + index, shape) for index, (norm, shape) in enumerate(shapes)]
-    return [settings[index] for index in {"inverted": (0, 3, 4), "normalised": (0, 1, 5)}.get(kind, range(6))]
+def federations(kind: str, seed: int, count: int, rounds: int) -> list[Setting]:
+    """BatchNorm and GroupNorm by turns, and every third a residual network. Inverted and normalised input share."""
+    settings = [
+        Setting(kind, ("batch", "group")[index % 2], seed + index, "residual" if index % 3 == 2 else "unet", rounds)
+        for index in range(count)
+    ]
+    return {"inverted": settings[::3], "normalised": settings[1::3] + settings[2::3]}.get(kind, settings)
 
 
 def audited(world: World, row: str, indices: range, observers: Any) -> Iterator[Record]:
@@ -84,7 +88,7 @@ def nodes(world: World, indices: range) -> Iterator[Record]:
 def single_cells(world: World, classes: dict, indices: range) -> Iterator[Record]:
     """As `Observer.attack` pools rounds, but with all clients at each checkpoint, which then simulates once."""
     large = [name for name, masks in classes.items() if len(masks) >= 2 * IMAGES]
-    label, generator = large[world.setting.seed % len(large)], stream(world.setting.seed, "study", "cells")
+    label, generator = large[world.setting.seed % len(large)], stream(world.setting.seed, "study", "cells", indices)
     cells = classes[label].shuffled(world.setting.seed, "candidates")[: 2 * IMAGES]
     priors = {name: masks for name, masks in classes.items() if name.split()[0] == label.split()[0]} | {label: cells}
     held = [cells[generator.permutation(len(cells))[:IMAGES].tolist()] for _ in indices]
@@ -100,13 +104,15 @@ def single_cells(world: World, classes: dict, indices: range) -> Iterator[Record
         yield {"class": label, "rounds": {n: cell_metrics(own[:n].mean(0), members) for n in (1, 3, KEPT_ROUNDS)}}
 
 
+@dataclass(frozen=True)
 class Study:
-    def __init__(self, priors: Path, libraries: list[str], out: Path, device: str, part: float) -> None:
-        self.priors, self.libraries, self.out, self.device, self.part = priors, libraries, out, device, part
+    priors: Path
+    libraries: list[str]
+    out: Path
 
     def world(self, setting: Setting) -> tuple[World, dict]:
         classes = read_classes(self.priors, self.libraries, setting.kind == "tiles")
-        world, path = World(setting, classes, choose_device(self.device)), self.out / f"{setting}.pt"
+        world, path = World(setting, classes, choose_device(os.environ[_DEVICE])), self.out / f"{setting}.pt"
         if path.exists():
             world.states = torch.load(path, world.device, weights_only=True)
         else:
@@ -118,22 +124,38 @@ class Study:
     def path(self, setting: Setting, row: str) -> Path:
         return self.out / f"{setting} {row.replace(':', '-')}.json"
 
+    def done(self, setting: Setting, row: str) -> list[Record]:
+        return json.loads(path.read_bytes())["records"] if (path := self.path(setting, row)).exists() else []
+
     def __call__(self, job: Job) -> str:
+        """A job that fails does not stop the others, and the next run tries it again."""
         (setting, rows), start = job, time.monotonic()
+        try:
+            self.run(setting, rows)
+        except Exception:
+            return f"{setting} failed: {traceback.format_exc()}"
+        return f"{setting}: {', '.join(rows) or 'trained'} in {time.monotonic() - start:.0f} s on {os.environ[_DEVICE]}"
+
+    def run(self, setting: Setting, rows: dict[str, int]) -> None:
         world, classes = self.world(setting)
+        hardware = machine(world.device)
 
         @cache
         def observers(names: tuple[str, ...]) -> Observer:
             return Observer(world.task, {name: world.priors[name] for name in names}, Unmixing(), device=world.device)
 
         for row, count in rows.items():
-            indices = range(max(1, round(count * self.part)))
+            done = self.done(setting, row)
+            indices = range(len(done), count)
             special = {"nodes": nodes(world, indices), "single cells": single_cells(world, classes, indices)}
-            records = special.get(row) or audited(world, row, indices, observers)
-            about = {"row": row, "federation": str(setting), "norm": setting.norm}
-            content = {"machine": machine(world.device), "records": [about | record for record in records]}
-            write_whole(self.path(setting, row), json.dumps(content).encode())
-        return f"{setting}: {', '.join(rows) or 'trained'} in {time.monotonic() - start:.0f} s"
+            for record in special.get(row) or audited(world, row, indices, observers):
+                done.append({"row": row, "federation": str(setting), "norm": setting.norm} | record)
+                write_whole(self.path(setting, row), json.dumps({"machine": hardware, "records": done}).encode())
+
+
+def start_worker(devices: Any) -> None:
+    torch.set_num_threads(1)
+    os.environ[_DEVICE] = devices.get()
 
 
 @click.command(help=__doc__)
@@ -142,24 +164,29 @@ class Study:
 @click.option("--library", "libraries", multiple=True, default=["asap7", "nangate45", "sky130hd"])
 @click.option("--row", "only", multiple=True, help="Run only these rows.")
 @click.option("--seed", default=0, help="The first federation's.")
-@click.option("--part", default=1.0, help="Draw only this part of the clients.")
+@click.option("--federations", "count", default=3, help="Of each kind.")
+@click.option("--rounds", default=KEPT_ROUNDS, help="Of one epoch, before the fresh clients join.")
+@click.option("--clients", type=(str, int), multiple=True, metavar="ROW N", help="Another number for one row.")
 @click.option("--workers", default=1)
-@click.option("--device", default="auto")
+@click.option("--device", "devices", multiple=True, default=["auto"], help="Workers take these by turns.")
 def main(
-    priors: Path, out: Path, libraries: list[str], only: list[str], seed: int, part: float, workers: int, device: str
-) -> None:
+    priors: Path, out: Path, libraries: list[str], only: list[str], seed: int, count: int, rounds: int,
+    clients: list[tuple[str, int]], workers: int, devices: list[str],
+) -> None:  # fmt: skip
     out.mkdir(parents=True, exist_ok=True)
-    study = Study(priors, list(libraries), out, device, part)
-    jobs = [
-        (
-            setting,
-            {row: n for row, n in rows.items() if row in (only or rows) and not study.path(setting, row).exists()},
-        )
-        for kind, rows in JOBS
-        for setting in federations(kind, seed)
-    ]
-    jobs = [job for job in jobs if job[1]]
-    with multiprocessing.get_context("spawn").Pool(workers, torch.set_num_threads, [1]) as pool:
+    study, jobs = Study(priors, list(libraries), out), []
+    for kind, rows in JOBS:
+        for setting in (settings := federations(kind, seed, count, rounds)):
+            wanted = {
+                row: dict(clients).get(row, n) // len(settings) for row, n in rows.items() if row in (only or rows)
+            }
+            if missing := {row: n for row, n in wanted.items() if len(study.done(setting, row)) < n}:
+                jobs.append((setting, missing))
+    context = multiprocessing.get_context("spawn")
+    queue = context.SimpleQueue()
+    for index in range(workers):
+        queue.put(devices[index % len(devices)])
+    with context.Pool(workers, start_worker, [queue]) as pool:
         for stage in ([(setting, {}) for setting in dict(jobs)], jobs):
             for line in pool.imap_unordered(study, stage):
                 click.echo(line, err=True)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from collections.abc import Iterable
 from itertools import chain
 
@@ -58,7 +59,9 @@ class Observer:
 
     def _checkpoint(self, update: Update) -> Checkpoint:
         if self._latest is None or not self._latest.serves(update):
-            self._latest = None  # Its memory goes first.
+            if self._latest:
+                self._latest = None
+                gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
             self._latest = Checkpoint(self._task, update, self._priors, self._settings, self._seed, self._device)
         return self._latest
 

@@ -44,7 +44,9 @@ class Cells:
         span = round(self.span * scale)
         tiles = []
         for _ in range(100 * count):
-            tile = cv2.resize(self._field(span, generator), (size, size), interpolation=cv2.INTER_AREA) >= 128
+            tile = (
+                cv2.resize(self._field(span, generator.spawn(1)[0]), (size, size), interpolation=cv2.INTER_AREA) >= 128
+            )
             if tile.any():
                 tiles.append(tile)
             if len(tiles) == count:
@@ -52,14 +54,16 @@ class Cells:
         raise InputError("The tiles come out blank, as the shapes are finer than a pixel. Lower --nm-per-pixel.")
 
     def _field(self, span: int, generator: np.random.Generator) -> np.ndarray:
+        """Each row has a stream of its own, so that a smaller span shows a corner of the same chip."""
         height = len(self.pictures[0])
         top = int(generator.integers(2 * height))
         rows = []
         for index in range(top // height, (top + span - 1) // height + 1):
-            row, width = [], 0
+            row: list[np.ndarray] = []
+            width, own = 0, generator.spawn(1)[0]
             while width < span:
-                cell = self.pictures[generator.integers(len(self))][:, :: generator.choice([-1, 1])]
-                row.append(cell if row else cell[:, generator.integers(cell.shape[1]) :])
+                cell = self.pictures[own.integers(len(self))][:, :: -1 if own.random() < 0.5 else 1]
+                row.append(cell if row else cell[:, own.integers(cell.shape[1]) :])
                 width += row[-1].shape[1]
             rows.append(np.hstack(row)[:: -1 if index % 2 else 1, :span])
         return np.vstack(rows)[top % height :][:span].astype(np.uint8) * 255

@@ -105,6 +105,8 @@ def test_it_names_the_layer_in_both_directions(federation, client):
 @pytest.mark.parametrize("seed", range(4))
 def test_noise_is_undecided(federation, seed):
     priors, settings, task, updates = federation
-    result = attack_client(task, as_noise(updates[seed % 2], seed), priors, settings.updated({"iterations": 2, "tune": False}))
+    result = attack_client(
+        task, as_noise(updates[seed % 2], seed), priors, settings.updated({"iterations": 2, "tune": False})
+    )
     assert set(result.verdicts.values()) == {"undecided"}
     assert "does not resemble" in result.summary

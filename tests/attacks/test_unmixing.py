@@ -80,7 +80,9 @@ def test_the_regression_is_generalised_least_squares():
     terms = np.vstack([means, free])
     amounts = np.linalg.solve(terms @ precision @ terms.T, terms @ precision @ target[0])
     rest = target[0] - amounts @ terms
-    found, left = Mixture(torch.tensor(rows).float(), classes, torch.tensor(free).float()).fit(torch.tensor(target).float())
+    found, left = Mixture(torch.tensor(rows).float(), classes, torch.tensor(free).float()).fit(
+        torch.tensor(target).float()
+    )
     assert found[0] == pytest.approx(amounts[:3], abs=1e-4)
     assert left[0, 0] == pytest.approx(rest @ precision @ rest, rel=1e-3)
 
@@ -93,7 +95,7 @@ def test_the_search_walks_to_the_least_misfit(goal):
     assert search(misfit, tiles=True) == goal
 
 
-def reading(generator, shares, noise=0.15):
+def reading(generator, shares, noise=0.25):
     """Four classes and the decoys. Each batch errs by `noise`, and the client holds four batches."""
     held = np.eye(5).repeat(4, 0) + generator.normal(0, noise, (4, 20, 5))
     return Reading("weights", shares + generator.normal(0, noise / 2, 5), 0.5, held, np.tile(np.eye(20), (4, 1, 1)))
@@ -104,7 +106,7 @@ def test_false_alarms_follow_the_rate():
     for _ in range(60):
         found = reading(generator, np.eye(5)[0])
         for rate in alarms:
-            own, *others = calibrate([found], False, rate, 0).estimates
+            own, *others = calibrate([found], rate, 0).estimates
             assert own.share > own.present_above
             alarms[rate] += any(other.share > other.present_above for other in others)
     assert alarms[0.01] <= 1 < alarms[0.25] <= 15
@@ -113,9 +115,9 @@ def test_false_alarms_follow_the_rate():
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():
     good = reading(np.random.default_rng(0), np.array([0.5, 0.5, 0, 0, 0]), 0.05)
     poor, useless = (dataclasses.replace(good, channel="other", left=left) for left in (1.5, 50))
-    first, second = (calibrate([each], False, 0.05, 0).estimates[0] for each in (good, poor))
+    first, second = (calibrate([each], 0.05, 0).estimates[0] for each in (good, poor))
     assert second.low < first.low < 0.5 < first.high < second.high
-    assert calibrate([good, useless], False, 0.05, 0).weights == {"weights": 1, "other": 0}
+    assert calibrate([good, useless], 0.05, 0).weights == {"weights": 1, "other": 0}
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
 """Batches rendered from the priors, and the trace that each of their images would leave in an update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle
 
 import cv2
 import numpy as np
@@ -30,9 +30,16 @@ class Bank:
         return np.ptp(self.classes.reshape(-1, BATCH), axis=1) == 0
 
 
-def _endless(masks: Masks, scale: Callable[[], float], generator: np.random.Generator) -> Iterator[np.ndarray]:
-    while True:
-        yield from masks.cells.lay(1, masks.shape[0], generator, scale()) if masks.cells else masks.pixels
+class _Source:
+    """Masks without end: one part's own by turns, or fresh tiles of its cells."""
+
+    def __init__(self, masks: Masks, generator: np.random.Generator) -> None:
+        self._masks, self._turns, self._generator = masks, cycle(masks.pixels), generator
+
+    def __call__(self, conditions: Conditions) -> np.ndarray:
+        if cells := self._masks.cells:
+            return cells.lay(1, self._masks.shape[0], self._generator, conditions.values()["scale"])[0]
+        return next(self._turns)
 
 
 def _decoy(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -50,8 +57,8 @@ def sketch(probe: Probe, classes: list[Masks], conditions: Conditions, seed: int
     """One batch of each class, enough to compare conditions. All conditions see the same cells."""
     traces = []
     for index, masks in enumerate(classes):
-        drawn = _endless(masks, lambda: conditions.values()["scale"], stream(seed, "sketch", index))
-        pixels = np.stack(list(islice(drawn, BATCH)))
+        source = _Source(masks, stream(seed, "sketch", index))
+        pixels = np.stack([source(conditions) for _ in range(BATCH)])
         traces.append(probe(conditions.pictures(pixels, stream(seed, "sketch noise", index)), pixels))
     labels = np.arange(len(classes)).repeat(BATCH)
     return Bank(joined(traces), labels, np.zeros_like(labels))
@@ -66,18 +73,18 @@ def simulate(
     """
     generator, count, traces, labels = stream(seed, "bank"), len(folds), [], []
     for fold in range(FOLDS):
-        sources = [
-            _endless(parts[fold], lambda: conditions.jittered(generator).values()["scale"], generator)
-            for parts in folds
-        ]
-        sources.append(_decoy(next(source), generator) for source in cycle(sources[:count]))
+        sources = [_Source(parts[fold], generator) for parts in folds]
+        originals = cycle(sources)
         for own in range(count + 1):
             plans = [[own] * BATCH] * (batches - 1)
             if own < count:
                 plans.append([own, (own + 1 + fold % (count - 1)) % count] * (BATCH // 2))
             for plan in plans:
-                pixels = np.stack([next(sources[index]) for index in plan])
-                traces.append(probe(conditions.jittered(generator).pictures(pixels, generator), pixels))
+                near = conditions.jittered(generator)
+                pixels = np.stack(
+                    [sources[i](near) if i < count else _decoy(next(originals)(near), generator) for i in plan]
+                )
+                traces.append(probe(near.pictures(pixels, generator), pixels))
                 labels += plan
             step()
     return Bank(joined(traces), np.array(labels), np.arange(FOLDS).repeat(len(labels) // FOLDS))

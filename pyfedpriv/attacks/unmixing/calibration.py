@@ -18,7 +18,10 @@ _UPDATES = 400
 _BATCHES = (2, 5)  # A simulated client holds 20 to 50 images.
 _INTERVAL = 0.90
 # Adam moves the weights far enough to change the gradients, which updates simulated at the start do not show.
-_ADAPTIVE_MARGIN = 0.15
+# That spoils the fit more than the shares, so errors are stretched less, and widened by this much.
+_ADAPTIVE_MARGIN = 0.2
+_TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
+_LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,9 @@ class _Clients:
         return float(min(reading.left / max(reading.amounts.sum(), 1e-30) / usual, 999))
 
 
-def calibrate(readings: Sequence[Reading], adaptive: bool, false_alarms: float, seed: int) -> Calibrated:
+def calibrate(
+    readings: Sequence[Reading], false_alarms: float, seed: int, *, adaptive: bool = False, tiles: bool = False
+) -> Calibrated:
     """Readings count by their simulated precision. One that fits worse than simulated updates do has its errors
     stretched by as much, and past WORST_MISFIT it counts only if none is better."""
     clients = _Clients(*readings[0].held_amounts.shape, seed)
@@ -98,7 +103,9 @@ def calibrate(readings: Sequence[Reading], adaptive: bool, false_alarms: float, 
     errors = np.array([np.mean((clients.found(reading, rough) - rough) ** 2) for reading in readings]) + 1e-12
     weights = (misfits <= max(WORST_MISFIT, misfits.min())) / (errors * stretches**2)
     weights /= weights.sum()
-    shares, stretch, margin = weights @ each, weights @ stretches, _ADAPTIVE_MARGIN * adaptive
+    shares, stretch, margin = weights @ each, weights @ stretches, _TILE_MARGIN * tiles
+    if adaptive:
+        stretch, margin = stretch**0.5, margin + _ADAPTIVE_MARGIN
 
     def simulated(index: int, share: float) -> np.ndarray:
         """What is found of one class when it has this share, and the others keep their proportions."""
@@ -115,8 +122,8 @@ def calibrate(readings: Sequence[Reading], adaptive: bool, false_alarms: float, 
         without, least, alike = (simulated(index, value) for value in (0, LEAST_SHARE, share))
         low, high = (2 * share - bound(alike, (1 + side * _INTERVAL) / 2) for side in (1, -1))
         # The rate holds for the audit as a whole, so the classes divide it.
-        present_above = max(LEAST_SHARE, bound(without, 1 - false_alarms / (len(shares) - 1)))
-        absent_below = min(LEAST_SHARE, bound(least, false_alarms))
+        present_above = max(_LEAST_PRESENT, bound(without, 1 - false_alarms / (len(shares) - 1)))
+        absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
         interval = float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
         estimates.append(Estimate(share, *interval, present_above, absent_below, without, least))
     names = [reading.channel for reading in readings]

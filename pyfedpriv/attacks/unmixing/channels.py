@@ -1,7 +1,5 @@
 """The two places where an update shows its data, the weights and BatchNorm's statistics, each as a linear mixture."""
 
-from functools import cached_property
-
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
@@ -18,13 +16,23 @@ def is_adaptive(fall: Tensor, gradients: Tensor) -> bool:
     return bool(x @ y < 0.4 * x @ x)
 
 
+def _held_out(rows: Tensor, bank: Bank, free: Tensor) -> tuple[np.ndarray, ...]:
+    """`Mixture.fit` of each fold's pure batches, by a regression on the other folds. Folds are the first axis."""
+    batches, fits = rows.unflatten(0, (-1, BATCH)).mean(1), []
+    for fold in range(FOLDS):
+        others = bank.folds != fold
+        fits.append(Mixture(rows[others], bank.classes[others], free).fit(batches[bank.pure & ~others[::BATCH]]))
+    return tuple(map(np.stack, zip(*fits, strict=True)))
+
+
 class Channel:
     """The regression on one kind of trace, and how it does on batches of cells that it was not given."""
 
     def __init__(self, rows: Tensor, bank: Bank, free: Tensor) -> None:
-        self._bank, self._units = bank, units(rows, bank.classes)
-        self._rows, self._free = self._scaled(rows), functional.normalize(self._scaled(free))
-        self.mixture = Mixture(self._rows, bank.classes, self._free)
+        self._units = units(rows, bank.classes)
+        rows, free = self._scaled(rows), functional.normalize(self._scaled(free))
+        self.mixture = Mixture(rows, bank.classes, free)
+        self.held_out = _held_out(rows, bank, free) if bank.folds.any() else ()
 
     def _scaled(self, rows: Tensor) -> Tensor:
         return rows / self._units
@@ -36,18 +44,6 @@ class Channel:
 
     def length(self, target: Tensor) -> float:
         return float(self._scaled(target[None]).norm())
-
-    @cached_property
-    def held_out(self) -> tuple[np.ndarray, np.ndarray]:
-        """`Mixture.fit` of each fold's pure batches, by a regression on the other folds. Folds are the first axis."""
-        bank, fits = self._bank, []
-        batches = self._rows.unflatten(0, (-1, BATCH)).mean(1)
-        for fold in range(FOLDS):
-            others = bank.folds != fold
-            mixture = Mixture(self._rows[others], bank.classes[others], self._free)
-            fits.append(mixture.fit(batches[bank.pure & ~others[::BATCH]]))
-        amounts, products = map(np.stack, zip(*fits, strict=True))
-        return amounts, products
 
 
 def weights_channel(bank: Bank, start: Tensor, adaptive: bool, clients: np.ndarray | None = None) -> Channel:

@@ -90,10 +90,11 @@ class Checkpoint:
         # In an order that their names have no part in.
         self._names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
         self._classes = [priors[name].shuffled(seed, "sketch") for name in self._names]
+        self._tiles = any(masks.cells for masks in self._classes)
         self._folds = [masks.dealt(FOLDS, seed, "folds") for masks in self._classes]
-        # A sketch takes 0.7 MB for each class, and a bank with its regression 25.
+        # A sketch takes 0.7 MB for each class, and a regression 13.
         self._sketch = lru_cache(max(16, 384 // len(priors)))(self._new_sketch)
-        self._channels = lru_cache(2)(self._new_channels)
+        self._channels = lru_cache(max(1, 32 // (len(priors) + 1)))(self._new_channels)
         self._cell_channel = lru_cache(1)(self._new_cell_channel)
 
     def serves(self, update: Update) -> bool:
@@ -141,7 +142,7 @@ class Checkpoint:
             amounts, left = channel.fit(fall)
             return left / channel.length(fall) if amounts.sum() > 0 else np.inf
 
-        return search(misfit, any(masks.cells for masks in self._classes)), adaptive
+        return search(misfit, self._tiles), adaptive
 
     def readings(self, update: Update, conditions: Conditions, adaptive: bool) -> tuple[list[Reading], float]:
         (weights, statistics), seen = self._channels(conditions, adaptive), self.probe.read(update)
@@ -156,7 +157,7 @@ class Checkpoint:
         conditions, adaptive = self.fit_conditions(update)
         progress("Fitting the imaging", 1, 1)
         readings, residual = self.readings(update, conditions, adaptive)
-        calibrated = calibrate(readings, adaptive, self._settings.false_alarms, self._seed)
+        calibrated = calibrate(readings, self._settings.false_alarms, self._seed, adaptive=adaptive, tiles=self._tiles)
         distance = float(self.probe.read(update).weights.norm() / self.probe.start.norm().clamp_min(1e-30))
         steps = self.probe.steps(update)
         return Unmixed(self._names, calibrated, conditions, adaptive, steps, distance, residual, update.defence)

@@ -12,7 +12,7 @@ from ...settings import Imaging
 _PAPER = Imaging()
 _CONTRAST = (_PAPER.foreground - _PAPER.background) / 255
 _MIDDLE = (_PAPER.foreground + _PAPER.background) / 2 / 255
-_REACH = {"scale": (-4, 4), "noise": (-5, 3), "blur": (0, 5), "brightness": (-8, 3), "contrast": (-2, 9)}
+_REACH = {"scale": (-3, 3), "noise": (-5, 3), "blur": (0, 5), "brightness": (-8, 3), "contrast": (-2, 9)}
 # Of the misfit. Chance alone then seldom leads away from the paper's conditions, whose simulations can be reused.
 _WORTH_A_MOVE, _WORTH_THE_WALK = 0.99, 0.95
 
@@ -42,8 +42,9 @@ class Conditions:
         }
 
     def jittered(self, generator: np.random.Generator) -> "Conditions":
-        """Somewhere between this point and its neighbours, as the client will be."""
-        return replace(self, **{axis: getattr(self, axis) + generator.uniform(-0.5, 0.5) for axis in _REACH})
+        """Somewhere between this point and its neighbours, as the client will be. The scale is found less exactly."""
+        reach = dict.fromkeys(_REACH, 0.5) | {"scale": 1.5}
+        return replace(self, **{axis: getattr(self, axis) + generator.uniform(-r, r) for axis, r in reach.items()})
 
     def pictures(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         values = self.values()
