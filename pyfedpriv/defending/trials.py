@@ -14,7 +14,6 @@ import torch
 
 from ..attacks.adapted.checkpoint import Adapted
 from ..attacks.adapted.shadows import changes_entries
-from ..attacks.unmixing.calibration import calibrate
 from ..attacks.unmixing.checkpoint import Checkpoint
 from ..federated.loop import Federation, plain_mean, rounded_like
 from ..federated.simulation import fresh_client
@@ -95,12 +94,10 @@ class Trials:
         return _Subject(label, len(federation.clients[0]), updates)
 
     def _shares(self, update: Update) -> np.ndarray:
-        """The plain attack."""
-        plain, (conditions, adaptive) = self._plain, self._fitted
-        found = calibrate(
-            plain.readings(update, conditions, adaptive)[0], adaptive, plain.settings.false_alarms, plain.seed
-        )
-        return np.array([estimate.share for estimate in found.estimates])
+        """The plain attack. Its shares are not cut off at 0 and 1 here, or small ones would tie."""
+        readings, _ = self._plain.readings(update, *self._fitted)
+        weights = self._plain.calibrated(readings, self._fitted[1]).weights
+        return np.sum([weights[one.channel] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
 
     def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
         """`known` are the same updates as an adapted observer has them, a round each."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ...update import Update
-from ..unmixing.calibration import Reading, calibrate
+from ..unmixing.calibration import Reading
 from ..unmixing.checkpoint import Checkpoint, Unmixed
 from ..unmixing.conditions import Conditions
 from .evidence import class_scores, pooled, readings
@@ -36,6 +36,6 @@ class Adapted:
     def unmix(self, update: Update, earlier: Iterable[Sequence[Reading]] = ()) -> Unmixed:
         """Noise says nothing of how far the client trained or how well the priors fit, so those are left out."""
         plain, adaptive, rounds = self.plain, self._shadows.adaptive, [self.readings(update), *earlier]
-        calibrated = calibrate(pooled(rounds), adaptive, plain.settings.false_alarms, plain.seed)
+        calibrated = plain.calibrated(pooled(rounds), adaptive)
         steps = plain.probe.steps(update)
         return Unmixed(plain.names, calibrated, self.conditions, adaptive, steps, None, None, self.defence, len(rounds))

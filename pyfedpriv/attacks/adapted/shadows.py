@@ -2,9 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import islice
 
 import numpy as np
 import torch
@@ -58,7 +57,7 @@ class Shadows:
         kinds, trained = [type(step) for step in defence.steps], self.payload.trained
         # Noise after the selection hides which entries were chosen. Then we choose as the client did.
         self.sparse = TopK in kinds and Noise not in kinds[kinds.index(TopK) :]
-        sources = [fold_sources(folds, fold, conditions, self._generator) for fold in range(FOLDS)]
+        sources = [fold_sources(folds, fold, self._generator) for fold in range(FOLDS)]
 
         first = torch.stack([self._trace(source)[:trained] for source in sources[0][:-1] for _ in range(2)])
         if adaptive is None:
@@ -86,11 +85,12 @@ class Shadows:
         changes = (self.payload.change(each.before, each.before | each.sent) for each in updates)
         return reduce(torch.add, changes).to(device, torch.float32) / len(updates)
 
-    def _trace(self, source: Iterator[np.ndarray]) -> Tensor:
+    def _trace(self, source: Callable[[Conditions], np.ndarray]) -> Tensor:
         """The direction in which one batch moves the parameters, and how it moves the buffers."""
         task, parameters = self._task, [self._state[name] for name in self.payload.parameters]
-        masks = np.stack(list(islice(source, self._size)))
-        pictures = self._conditions.jittered(self._generator).pictures(masks, self._generator)
+        near = self._conditions.jittered(self._generator)
+        masks = np.stack([source(near) for _ in range(self._size)])
+        pictures = near.pictures(masks, self._generator)
         images, labels = (torch.from_numpy(value)[:, None].to(parameters[0]) for value in (pictures, masks))
         images = images.expand(-1, *task.image_shape)
         with torch.enable_grad():
