@@ -13,7 +13,7 @@ from ..settings.defences import NONE, Defence, Noise, PrivateSgd, Quantise, TopK
 from ..update import Update
 from .cast import Cast
 
-_NOISE = (0.01, 0.03, 0.1, 0.3)  # Of the length of a first update, which depends on the model and its optimiser.
+_NOISE = (0.03, 0.1, 0.3, 1)  # Of the length of a first update, which depends on the model and its optimiser.
 _STRENGTHS = {
     TopK: ["topk:keep=0.1", "topk:keep=0.01", "topk:keep=0.001"],
     Quantise: ["quantise:bits=8", "quantise:bits=4", "quantise:bits=2"],
@@ -55,7 +55,7 @@ def ladder(asked: Sequence[str], model: nn.Module, length: Callable[[], float]) 
     if not asked:
         has_statistics = _refusal("local-bn", model) is None
         chosen = [*noises(has_statistics)[::-1], "secure", "topk:keep=0.01", "quantise:bits=2"]
-        chosen += ["local-bn", noises(False)[2]] if has_statistics else []
+        chosen += ["local-bn", noises(False)[1]] if has_statistics else []
         if refusal := _refusal("dpsgd", model):
             notes.append(refusal)
         else:
