@@ -33,6 +33,8 @@ def blaming(what: str) -> Iterator[None]:
     except (InputError, ComputationError, MemoryError):
         raise
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, which is no MemoryError. A smaller chunk may help.
+            raise
         raise InputError(f"{what} ({describe(error)}).") from error
 
 

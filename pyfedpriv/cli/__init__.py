@@ -1,6 +1,9 @@
 """The command line. Commands parse, call the library and print; they import torch only when they run."""
 
 import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -20,7 +23,22 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
+@contextmanager
+def _tidy_on_signals() -> Iterator[None]:
+    """`kill` and a closed terminal act as Ctrl-C does, so that no partial output, key or share is left behind."""
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 class _Commands(click.Group):
+    @_tidy_on_signals()
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -1,7 +1,6 @@
 """`pyfedpriv mpc`"""
 
 import dataclasses
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -33,6 +32,8 @@ def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
     wanted = [deployment.credentials(name) for name in dict.fromkeys(names or deployment.names())]
     if not force and (taken := [path for own in wanted for path in (own.key, own.certificate) if path.exists()]):
         raise InputError(f"{taken[0]} exists. Name only the members that have none, or give --force to replace it.")
+    if deployment.certificates.is_file():
+        raise InputError(f"{deployment.certificates} is a file. Set certificates to a folder.")
     for own in wanted:
         own.create(deployment.common_name(own.name))
         click.echo(f"{own.certificate}  SHA-256 {own.fingerprint()}")
@@ -48,7 +49,6 @@ def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
 def server(config: Path, number: int, listen: str | None, isolate: bool) -> None:
     """Run server NUMBER until it is stopped. It needs MP-SPDZ, in the folder MP_SPDZ_HOME."""
     import asyncio
-    import signal
 
     from ..mpc.deployment import network
     from ..mpc.deployment.config import Address, read_deployment
@@ -63,8 +63,7 @@ def server(config: Path, number: int, listen: str | None, isolate: bool) -> None
         display.note(f"Warning: {warning}")
     with temporary_workspace(check_host(settings)) as workspace:
         gate = Server(deployment, number, settings, workspace, display.note)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        with network.listen(address) as listener, suppress(KeyboardInterrupt):
+        with network.listen(address) as listener:
             display.note(f"Server {number} is listening on {address}.")
             asyncio.run(gate.serve(listener))
 
@@ -74,7 +73,11 @@ def server(config: Path, number: int, listen: str | None, isolate: bool) -> None
 @click.option("--data", type=options.PATH, help="Labelled images to score each round's model on.")
 @_listen
 @options.out()
-@click.option("--seed", type=click.IntRange(min=0), help="Seeds the first weights and the batches.  [default: fresh]")
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    help="Seeds the first weights and the batches. Never use one twice.  [default: fresh]",
+)
 @options.device
 @options.force
 def coordinator(

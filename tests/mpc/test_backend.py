@@ -217,6 +217,14 @@ def test_train_resumes_after_a_killed_party_to_the_model_of_local(installation, 
     same_bits(load_file("real/model.safetensors"), load_file("local/model.safetensors"))
 
 
+def test_kill_leaves_no_keys_or_shares_behind(installation, cli, scratch, monkeypatch):
+    monkeypatch.setattr(fleet, "save_progress", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    Path("model.py").write_text(MODEL)
+    train = "train", "--algorithm", "ppflex", "--model", "model.py:build", "--size", 8, "--clients", 3
+    cli(*train, "--backend", "mp-spdz", "--batch-size", 400, "--out", "out", code=1)
+    assert not [*scratch.glob("pyfedpriv-*"), *Path().glob("out")]
+
+
 def test_aggregate(installation, cli):
     for name, state in zip("abc", states(3), strict=True):
         save_file({key: value.contiguous() for key, value in state.items()}, name)

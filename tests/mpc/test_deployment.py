@@ -97,10 +97,10 @@ class Fleet:
                     cv2.imwrite(f"{host}/data/{label}/{index}.png", signs.images[index])
         self.deployment = read_deployment(Path("all/fleet.toml"))
 
-    def start(self, host, *faults):
+    def start(self, host, *faults, flags=()):
         config, data = Path(host, "fleet.toml").absolute(), ("--data", Path(host, "data").absolute(), "--device", "cpu")
         if host == "coordinator":
-            words = "coordinator", config, *data, "--seed", 1, "--out", Path("out").absolute()
+            words = "coordinator", config, *data, "--seed", 1, "--out", Path("out").absolute(), *flags
         else:
             words = ("server", config, host[-1]) if host.startswith("server") else ("client", config, host, *data)
         environment = {name: os.environ[name] for name in ("MP_SPDZ_HOME", "TMPDIR")}
@@ -147,7 +147,7 @@ def test_hosts_finish_without_a_client_that_never_comes_back(namespaces, fleet):
         roles[name].ends(saying="gave input to 3 of its rounds")
     rest = ["ada", "cy", "dee"]
     assert hosts.check_result([CLIENTS, CLIENTS, rest, rest])["accuracy"] > 0.6
-    assert sorted(path.name for path in Path("out").iterdir()) == ["model.safetensors", "result.json"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["model.safetensors", "openings.json", "result.json"]
     for number in range(3):
         roles[f"server{number}"].process.terminate()
         roles[f"server{number}"].ends()
@@ -170,18 +170,23 @@ def test_an_opened_round_is_repeated_only_with_the_same_clients(fleet):
     config = Path("coordinator/fleet.toml")
     original = config.read_text()
     config.write_text(original + "patience = 2\n")
-    hosts.start("coordinator").ends(1, "dee must come back with the same data")
+    hosts.start("coordinator").ends(1, "dee must come back")
     config.write_text(original)
     coordinator, image = hosts.start("coordinator"), next(Path("dee/data/8").iterdir())
     picture = image.read_bytes()
     image.write_bytes(next(Path("ada/data/0").iterdir()).read_bytes())
     changed = hosts.start("dee")
-    coordinator.says("dee must come back with the same data")
-    changed.process.kill()
+    coordinator.says("dee must bring the same update")
     image.write_bytes(picture)
     hosts.start("dee")
     coordinator.ends(saying="Going on after round 1")
     hosts.check_result([CLIENTS] * 3)
+    changed.ends(1, "Another process has joined as dee")
+
+    config.write_text(original + "patience = 2\n")
+    for name in CLIENTS[:3]:
+        hosts.start(name)
+    hosts.start("coordinator", flags=["--force"]).ends(1, "The guidance failed: its mean may have been opened already")
 
 
 def test_only_the_roster_gets_in(fleet):
@@ -206,10 +211,20 @@ def test_only_the_roster_gets_in(fleet):
     Path("ada/fleet.toml").write_text(Path("all/fleet.toml").read_text() + "min_clients = 4\n")
     hosts.start("ada").ends(2, "configuration differs in min_clients")
     shutil.copy("all/fleet.toml", "ada")
+    coordinator.says("its configuration differs in 'min_clients'")
     hosts.start("server1").ends(1, "Address already in use")
+    servers[2].process.terminate()
+    servers[2].ends()
+    Path("server2/fleet.toml").write_text(Path("all/fleet.toml").read_text() + "protocol = 'semi2k'\n")
+    odd = hosts.start("server2")
 
     shutil.copy(stranger.certificate, "dee/certificates/server2.pem")
     clients = [hosts.start(name) for name in CLIENTS]
+    coordinator.says("server 0 and server 2 gave different answers")
+    odd.process.terminate()
+    odd.ends()
+    shutil.copy("all/fleet.toml", "server2")
+    hosts.start("server2")
     coordinator.ends(saying="dee could not upload")
     clients[3].says("server 2 did not present the certificate")
     assert servers[0].said.count("Refused a connection") == len(visits)

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import secrets
 import socket
 import ssl
 import time
@@ -29,6 +30,7 @@ from .training import build_federation, layout_of, read_images
 
 _MOST_FAILURES = 5  # Uploads in a row.
 _PAUSE = 0.5
+_HINT = "If that lasts, check that this host and the servers have each other's current certificates."
 
 
 class Participant:
@@ -39,12 +41,11 @@ class Participant:
         self._context = tls_context(self._own, [deployment.credentials(COORDINATOR)], server=False)
         self._route, self._number = route_to_servers(deployment), deployment.number(name)
         split = read_images(deployment, data)
-        mark = hmac.digest(self._own.key.read_bytes(), digest(split.images, split.labels).encode(), "sha256")
-        self._hello: dict[str, Any] = {"samples": len(split), "mark": mark.hex()}
+        self._hello: dict[str, Any] = {"samples": len(split), "process": secrets.token_hex()}
         # Its place in the list picks its random streams, as in a simulated federation. It trains no other.
         self._federation = build_federation(deployment, [as_client(split, device)] * self._number, 0, device)
         self._program = Program.fitting(deployment.secure, layout_of(self._federation, 1).length)
-        self._request, self._failures = "", 0
+        self._request, self._mark, self._failures = "", "", 0
         self._result: State = {}
         self.rounds: set[int] = set()
 
@@ -81,6 +82,7 @@ class Participant:
         if greeting.get("version") != VERSION:
             raise InputError("The coordinator runs another release of pyfedpriv. Install the same on every host.")
         if other := [key for key, value in self._deployment.terms().items() if greeting["terms"].get(key) != value]:
+            channel.send({"differs": listing(other)})
             raise InputError(f"The coordinator's configuration differs in {listing(other)}. Use the same file as it.")
         channel.send(self._hello)
         self._log(f"Joined with {self._hello['samples']:,} images.")
@@ -90,15 +92,17 @@ class Participant:
             message, body = channel.receive(None, LONGEST_BODY)
             if message["do"] == "finish":
                 return
+            if message["do"] == "leave":
+                raise ComputationError(f"Another process has joined as {self._own.name}. Run each client only once.")
             if message["do"] == "train":
                 self._train(message, body)
-                channel.send({})
+                channel.send({"mark": self._mark})
                 continue
             try:
                 self._upload(message)
             except ConnectionError as error:
                 self._failures += 1
-                self._log(f"The upload failed: {error}.")
+                self._log(f"The upload failed: {error}. {_HINT}")
                 channel.send({"failed": str(error)})
                 if self._failures == _MOST_FAILURES:
                     raise ComputationError(f"{_MOST_FAILURES} uploads in a row failed. The last: {error}.") from error
@@ -107,7 +111,7 @@ class Participant:
                 channel.send({})
 
     def _train(self, message: dict[str, Any], body: bytes) -> None:
-        """A repeated request gets the very same result, or the difference of two means would be ours alone."""
+        """A repeated request gets the very same result, as a round that may have been opened requires."""
         federation, request = self._federation, digest(message, hashlib.sha256(body).digest())
         if request == self._request:
             return
@@ -121,10 +125,10 @@ class Participant:
         else:
             self._result = normalised(explore(federation, self._number - 1, self._deployment.fleet.exploration()))
         try:  # Now, so that the others do not have to upload again for it.
-            layout_of(federation, federation.round).encode(self._result, 1.0)
+            values = layout_of(federation, federation.round).encode(self._result, 1.0)
         except InputError as error:
             raise ComputationError(f"Training diverged: {error} Lower the rate.") from error
-        self._request = request
+        self._request, self._mark = request, hmac.digest(self._own.key.read_bytes(), values.data, "sha256").hex()
 
     def _upload(self, message: dict[str, Any]) -> None:
         round = self._federation.round

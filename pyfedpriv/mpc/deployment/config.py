@@ -82,9 +82,9 @@ class Deployment:
 
 
 def _names(table: dict[str, Any], key: str, most: int) -> list[str]:
-    values = table[key]
+    values, count = table[key], ", or be a count without quotes" * (key == "classes")
     if not isinstance(values, list) or not 2 <= len(values) <= most or {type(v) for v in values} - {str, int}:
-        raise InputError(f'{key} must list 2 to {most:,} names, as in {key} = ["north", "south", "east"].')
+        raise InputError(f'{key} must list 2 to {most:,} names, as in {key} = ["north", "south", "east"]{count}.')
     return [str(value).strip() for value in values]
 
 

@@ -59,8 +59,6 @@ def coordinate(
             log(f"Going on after round {federation.round}.")
         else:
             curve = []
-            saved.unlink(missing_ok=True)
-            (out / _OPENINGS).unlink(missing_ok=True)
         identity["seed"] = federation.seed
         rounds = Rounds(deployment, lobby, Openings(out / _OPENINGS), layout_of(federation, 1).length, log)
         stack.callback(rounds.hang_up)
@@ -81,12 +79,12 @@ def coordinate(
                 federation.accept(layout.decode(total))
             else:
                 federation.guidance = rounded_like(layout.decode(total), federation.state)
-            if test is not None:
+            if round and test is not None:
                 federation.task.model.load_state_dict(federation.state)
                 entry["accuracy"] = accuracy(federation.task, test)
             curve.append(entry)
             save_progress(saved, federation, identity, curve, durable=True)
-            score = "" if test is None else f"; accuracy {entry['accuracy']:.4f}"
+            score = f"; accuracy {entry['accuracy']:.4f}" if "accuracy" in entry else ""
             log(f"{round_name(round)} is done, over {len(clients)} clients{score}.")
 
         rounds.finish()
@@ -101,5 +99,4 @@ def coordinate(
         write_checkpoint(federation.state, stage / "model.safetensors")
         (stage / "result.json").write_bytes(json_bytes(result))
     saved.unlink()
-    (out / _OPENINGS).unlink(missing_ok=True)
     return result

@@ -16,8 +16,7 @@ class Member:
     name: str
     channel: Channel
     samples: int
-    mark: str
-    """Changes when its data does, and says nothing else."""
+    process: str
 
 
 class Lobby:
@@ -26,6 +25,7 @@ class Lobby:
         self._deployment, self._log, self._holders = deployment, log, holders(clients)
         self._context = tls_context(deployment.credentials(COORDINATOR), clients, server=True)
         self._members: dict[str, Member] = {}
+        self._replaced: set[str] = set()
         self._changed, self._closed = threading.Condition(), threading.Event()
 
     def open(self, listener: socket.socket) -> None:
@@ -50,6 +50,11 @@ class Lobby:
             channel, origin = Channel(secured, timeout), name
             channel.send({"version": VERSION, "terms": self._deployment.terms()})
             hello, _ = channel.receive(timeout)
+            if "differs" in hello:
+                raise ConnectionError(f"its configuration differs in {hello['differs']!r:.200}")
+            if (process := str(hello.get("process"))) in self._replaced:
+                channel.send({"do": "leave"})
+                raise ConnectionError("another process has joined under that name since")
             if type(hello.get("samples")) is not int or hello["samples"] < 1:
                 raise ConnectionError("it has no samples")
         except OSError as error:
@@ -57,7 +62,9 @@ class Lobby:
             return self._log(f"Refused a connection from {origin}: {explain(error)}.")
         self._log(f"{name} joined.")
         with self._changed:
-            self._members[name] = Member(name, channel, hello["samples"], str(hello.get("mark")))
+            if name in self._members and self._members[name].process != process:
+                self._replaced.add(self._members[name].process)
+            self._members[name] = Member(name, channel, hello["samples"], process)
             self._changed.notify_all()
 
     def present(self) -> list[Member]:

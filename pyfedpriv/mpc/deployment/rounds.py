@@ -1,5 +1,7 @@
 """Getting one mean out of clients and servers, any of which may fail."""
 
+import hashlib
+import json
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -35,32 +37,35 @@ class Rounds:
     def mean(self, request: dict[str, Any], weights: bytes, length: int) -> tuple[np.ndarray, list[str]]:
         """The encoded mean of what clients make of the request, and who they were."""
         name, failures = round_name(request["round"]), Counter[str]()
-        end, told = None, ""
+        end, causes = 0.0, set[str]()
         while True:
             try:
                 return self._attempt(request, weights, length, failures)
             except ConnectionError as error:
-                end = end or time.monotonic() + self._deployment.waiting.patience
-                if time.monotonic() > end:
+                if str(error) not in causes:  # Patience is for one fault that lasts, and not for several that pass.
+                    causes.add(str(error))
+                    end = time.monotonic() + self._deployment.waiting.patience
+                    self._log(f"{name} is held up: {error}. Trying again.")
+                elif time.monotonic() > end:
                     raise ComputationError(
                         f"{name} failed: {error}. The servers' and clients' own messages may say more. "
-                        "Repeat this command to go on from the last finished round."
+                        "Repeat this command, without --force, to go on from the last finished round."
                     ) from error
-                if told != (told := str(error)):
-                    self._log(f"{name} is held up: {error}. Trying again.")
                 time.sleep(_PAUSE)
 
     def _attempt(
         self, request: dict[str, Any], weights: bytes, length: int, failures: Counter[str]
     ) -> tuple[np.ndarray, list[str]]:
-        round, controller = request["round"], self._connected()
+        round, controller = hashlib.sha256(json.dumps(request).encode() + weights).hexdigest(), self._connected()
         members = [member for member in self._lobby.present() if failures[member.name] < _TURNS]
         try:
             members = self._enough(round, members)
         except ConnectionError:
             failures.clear()  # Nobody can be spared.
             raise
-        members = self._enough(round, self._trained(members, request, weights))
+        marks = self._trained(members, request, weights)
+        members = self._enough(round, [member for member in members if member.name in marks])
+        self._openings.check(round, marks)
         totals = {"clients": len(members), "samples": sum(member.samples for member in members)}
         try:
             for member in members:
@@ -69,7 +74,7 @@ class Rounds:
                 except ConnectionError:
                     failures[member.name] += 1
                     raise
-            self._openings.record(round, members)
+            self._openings.record(round, marks)
             try:
                 return controller.open(length), [member.name for member in members]
             except ConnectionError as error:
@@ -85,14 +90,16 @@ class Rounds:
             self._controller = Controller(link, self._program)
         return self._controller
 
-    def _enough(self, round: int, members: list[Member]) -> list[Member]:
-        members, fewest = self._openings.allowed(round, members), self._deployment.secure.min_clients
+    def _enough(self, round: str, members: list[Member]) -> list[Member]:
+        allowed = self._openings.allowed(round, {member.name for member in members})
+        members, fewest = [m for m in members if m.name in allowed], self._deployment.secure.min_clients
         if len(members) < fewest:
             raise ConnectionError(f"a mean needs {fewest} clients, and {len(members)} can take part")
         return members
 
-    def _trained(self, members: list[Member], request: dict[str, Any], weights: bytes) -> list[Member]:
-        asked, ready = [], []
+    def _trained(self, members: list[Member], request: dict[str, Any], weights: bytes) -> dict[str, str]:
+        """The mark of each client that finished in time."""
+        asked, marks = [], {}
         for member in members:
             try:
                 member.channel.send({"do": "train"} | request, weights)
@@ -102,11 +109,11 @@ class Rounds:
         end = time.monotonic() + self._deployment.waiting.train_timeout
         for member in asked:
             try:
-                member.channel.receive(end - time.monotonic())
-                ready.append(member)
+                answer, _ = member.channel.receive(end - time.monotonic())
+                marks[member.name] = f"{member.samples} {answer.get('mark')}"
             except OSError as error:
                 self._lobby.drop(member, error)
-        return ready
+        return marks
 
     def _upload(self, controller: Controller, member: Member, length: int, totals: dict[str, int]) -> None:
         ticket = controller.invite(self._deployment.number(member.name), length)

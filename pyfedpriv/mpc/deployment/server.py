@@ -5,6 +5,7 @@ coordinator's connection, so all three start afresh whenever the coordinator cal
 """
 
 import asyncio
+import signal
 import socket
 import struct
 from contextlib import AsyncExitStack
@@ -59,8 +60,12 @@ class Server:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until cancelled."""
-        await streams.accept_forever(listener, self._visit, self._tasks)
+        """Until a signal asks it to stop."""
+        accepting = asyncio.create_task(streams.accept_forever(listener, self._visit, self._tasks))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, accepting.cancel)
+        await asyncio.wait([accepting])
 
     async def _visit(self, connection: socket.socket, origin: str) -> None:
         async with AsyncExitStack() as stack:
@@ -83,7 +88,10 @@ class Server:
         label = await streams.read_label(connection)
         if label not in self._visitors:
             raise ConnectionError("it is not on the roster")
-        reader, writer = await streams.answered(connection, stack, self._gate)
+        try:
+            reader, writer = await streams.answered(connection, stack, self._gate)
+        except OSError as error:
+            raise ConnectionError(f"it calls as {self._visitors[label]}, but {explain(error)}") from error
         holder = self._holders.get(writer.get_extra_info("ssl_object").getpeercert(binary_form=True))
         if holder != self._visitors[label]:
             raise ConnectionError(f"it calls as {self._visitors[label]}, with the certificate of {holder or 'nobody'}")
@@ -97,6 +105,8 @@ class Server:
         async with self._hosting:
             size, length = struct.unpack("<Iq", await coordinator[0].readexactly(12))
             program = Program.fitting(self._settings, length if size == 8 else 0)
+            greeting = program.greeting().values()
+            coordinator[1].write(struct.pack(f"<I{len(greeting)}q", 8 * len(greeting), *greeting))
             await asyncio.to_thread(self._workspace.compile, program)
             parties = run.parties = Parties(self._workspace, program, [self._number], self._settings.isolate)
             try:

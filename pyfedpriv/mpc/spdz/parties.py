@@ -26,7 +26,9 @@ _CAUSES = {
     r"handshake with (\w+) failed": r"could not shake hands with \1: a certificate is wrong",
     r"timed out while waiting for client": "waited in vain for a client",
     r"ended with status -(\d+)": r"was killed by signal \1",
-    r"End of file|stream truncated|encountered a problem": "lost its connection to a client or another party",
+    r"End of file|Connection reset|Broken pipe|stream truncated|encountered a problem": (
+        "lost its connection to a client or another party"
+    ),
     r"(.*\S)\s+ended with status": r"failed: \1",
 }
 

@@ -38,7 +38,6 @@ class Program:
         return -(-length // self.chunk)
 
     def arguments(self) -> dict[str, int]:
-        """Each party also greets each client with these."""
         return {
             "protocol": list(PROTOCOLS).index(self.protocol),
             "inputs": self.method.value,
@@ -47,3 +46,7 @@ class Program:
             "min_clients": self.min_clients,
             "storage of inputs": int(self.keeps),
         }
+
+    def greeting(self) -> dict[str, int]:
+        """What each party first tells each client."""
+        return {"release": VERSION} | self.arguments()

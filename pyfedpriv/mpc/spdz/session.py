@@ -12,7 +12,7 @@ import numpy as np
 from ..._core import Link, LinkError
 from ..certificates import Credentials
 from ..protocols import PROTOCOLS
-from .program import VERSION, Program
+from .program import Program
 
 STOP, ADD, RECALL, OPEN = range(4)
 
@@ -26,22 +26,27 @@ class Route:
     timeout: float
 
 
+def _check_greeting(link: Link, program: Program) -> None:
+    expected = program.greeting()
+    greeting = dict(zip(expected, link.receive(len(expected)), strict=True))
+    if other := [name for name in expected if greeting[name] != expected[name]]:
+        raise LinkError(f"the servers run with another {' and '.join(other)}")
+
+
 @contextmanager
 def linked(
     route: Route, program: Program, client: int, own: Credentials, preface: Sequence[int] = ()
 ) -> Iterator[Link]:
-    """A link to parties that all run this program. A deployment's servers take a `preface` before they start theirs."""
+    """A link to parties that all run this program. A deployment's servers answer a `preface`, then start theirs."""
     with ExitStack() as stack:
         sockets = [stack.enter_context(route.connect(party)).fileno() for party in range(len(route.trusted))]
         files = str(own.certificate), str(own.key), list(map(str, route.trusted))
         link = Link(sockets, client, *files, PROTOCOLS[program.protocol].share_bits, route.timeout)
         if preface:
             link.send(preface)
+            _check_greeting(link, program)
         link.check_domain()
-        expected = {"release": VERSION} | program.arguments()
-        greeting = dict(zip(expected, link.receive(len(expected)), strict=True))
-        if other := [name for name in expected if greeting[name] != expected[name]]:
-            raise LinkError(f"the servers run with another {' and '.join(other)}")
+        _check_greeting(link, program)
         yield link
 
 
