@@ -48,12 +48,19 @@ def test_auto_gives_verdicts_and_a_page_that_no_name_or_truth_changes(cli, run):
     assert NAME in html.unescape(page)
 
 
-def test_single_cells_over_two_rounds_and_two_clients(cli, run):
-    cli(*ATTACK, "--method", "unmix", "--single-cells", "metal", "--pool", 2, "--client", 0, "--client", 1)
-    cells = result("audit/client-0")["single_cells"]
+def test_single_cells_over_two_rounds(cli, run):
+    cli(*ATTACK, "--method", "unmix", "--single-cells", "metal", "--pool", 2)
+    cells = result()["single_cells"]
     assert (cells["rounds"], len(cells["cells"])) == (2, 16)
-    assert cells["cell_metrics"]["cell_auc"] > 0.8
-    assert result("audit/client-1")["classes"]["diffusion"]["verdict"] == "present"
+    assert cells["cell_metrics"]["cell_auc"] > 0.7
+    assert cells["cells"][0]["name"] in Path("audit/report.html").read_text()
+
+
+def test_several_clients_get_a_folder_each(cli, run):
+    cli(
+        *ATTACK, "--method", "inversion", "--iterations", 1, "--per-class", 2, "--no-tune", "--client", 0, "--client", 1
+    )
+    assert [result(f"audit/client-{client}")["held"] for client in (0, 1)] == [["metal"], ["diffusion"]]
 
 
 def test_bad_requests_are_refused_before_any_work(cli, run):

@@ -1,0 +1,84 @@
+"""Time and memory of the verdicts. PRIORS is the folder that docs/sweeps.md draws. Each case has its own process."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pyfedpriv.cli.display import table
+
+CASES = {
+    "four classes, unmix": (["nangate45", "sky130hd"], {}, ["--method", "unmix"]),
+    "four classes, auto": (["nangate45", "sky130hd"], {}, []),
+    "two classes, 31 M parameters": (["sky130hd"], {"width": 64, "depth": 4}, ["--method", "unmix", "--batches", "3"]),
+}
+
+
+def prepare(priors: Path, libraries: list[str], network: dict[str, int], folder: Path) -> None:
+    """A run folder, and priors that its clients did not hold."""
+    from verdict_clients import read_classes
+
+    from pyfedpriv.data.masks import write_masks
+    from pyfedpriv.federated.runs import MANIFEST, RunWriter
+    from pyfedpriv.federated.simulation import simulate, split_classes
+    from pyfedpriv.settings import Simulation
+
+    if (folder / MANIFEST).exists():
+        return
+    holdings, kept = split_classes(read_classes(priors, libraries, False), 0)
+    for name, masks in kept.items():
+        write_masks(masks, folder / "priors" / name)
+    settings = Simulation().updated(network | ({"rounds": 1, "images": 10} if network else {"rounds": 3}))
+    writer = RunWriter(folder)
+    writer.finish(simulate(holdings, settings, writer.add, rounds=[settings.training.rounds]), settings.network)
+
+
+def measure(arguments: list[str]) -> None:
+    """Runs in the child: the command as it is, with a clock on each update."""
+    import torch
+    from measuring import machine, peak_gb
+
+    from pyfedpriv import Observer
+    from pyfedpriv.cli import main
+
+    attack, seconds = Observer.attack, []
+
+    def timed(*given: Any, **named: Any) -> Any:
+        start, result = time.perf_counter(), attack(*given, **named)
+        seconds.append(round(time.perf_counter() - start, 1))
+        return result
+
+    Observer.attack = timed
+    main(arguments, standalone_mode=False)
+    cpu = torch.device("cpu")
+    click.echo(json.dumps({"peak_gb": peak_gb(cpu), "each_update_s": seconds, "machine": machine(cpu)}))
+
+
+@click.command(help=__doc__)
+@click.argument("priors", type=click.Path(path_type=Path))
+@click.option("--out", type=click.Path(path_type=Path), required=True, help="Keeps the run folders.")
+@click.option("--only", type=click.Choice(list(CASES)), multiple=True)
+def main(priors: Path, out: Path, only: list[str]) -> None:
+    from measuring import RESULTS
+
+    path = RESULTS / "verdict-speed.json"
+    cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
+    for name in only or CASES:
+        libraries, network, flags = CASES[name]
+        prepare(priors, libraries, network, run := out / "-".join(libraries))
+        clients = [f"--client={client}" for client in range(1 if network else 4)]
+        command = ["attack", f"--priors={run}/priors", f"--run={run}", f"--out={out}/{name}", "--force", "--device=cpu"]
+        start = time.perf_counter()
+        output = subprocess.check_output([sys.executable, __file__, "--child", *command, *clients, *flags], text=True)
+        cases[name] = {"whole_command_s": round(time.perf_counter() - start, 1)} | json.loads(output.splitlines()[-1])
+        path.write_text(json.dumps({"format": 1, "cases": cases}, indent=1) + "\n")
+    keys = ["whole_command_s", "each_update_s", "peak_gb"]
+    table(["case", *keys], [[name, *map(case.get, keys)] for name, case in cases.items()])
+
+
+if __name__ == "__main__":
+    measure(sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()
