@@ -146,7 +146,9 @@ class Study:
 
         for row, count in rows.items():
             done = self.done(setting, row)
-            indices = range(len(done), count)
+            # Where few clients can be afforded, each federation starts at another library.
+            first = 2 * setting.seed * (row in ("imaging", "unlisted"))
+            indices = range(first + len(done), first + count)
             special = {"nodes": nodes(world, indices), "single cells": single_cells(world, classes, indices)}
             for record in special.get(row) or audited(world, row, indices, observers):
                 done.append({"row": row, "federation": str(setting), "norm": setting.norm} | record)

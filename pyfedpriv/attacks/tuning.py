@@ -15,12 +15,12 @@ _POST_PROCESSING = ((5, 3), (3, 1), (9, 3))  # Blur and morphology: the paper's,
 
 
 def candidates(settings: Inversion) -> list[list[Inversion]]:
-    """For each inversion to run, the settings to score it with."""
+    """For each inversion to run, the settings to score it with. A set count of iterations is run once."""
     if not settings.tune:
         return [[settings]]
     return [
         [dataclasses.replace(settings, lambda_dummy=weight, blur=b, morphology=m) for b, m in _POST_PROCESSING]
-        for weight in (_LAMBDAS[:1] if settings.attack else _LAMBDAS)
+        for weight in (_LAMBDAS[:1] if settings.attack or settings.iterations else _LAMBDAS)
     ]
 
 

@@ -51,6 +51,7 @@ def page(result: Result, figures: dict[str, bytes], command: str | None) -> byte
         figures={name: _uri(png) for name, png in figures.items()},
         meanings={verdict: text for verdict, text in MEANINGS.items() if result.unmixed or verdict != "absent"},
         distrusted=bool(result.unmixed and objection(result.unmixed)),
+        tuned=bool(result.reconstruction and result.reconstruction.tried > 1),
         least_share=LEAST_SHARE,
         most_cells=_CELLS,
         command=command,

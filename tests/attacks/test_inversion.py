@@ -76,6 +76,7 @@ def test_stopping_waits_for_the_scores_to_settle():
 
 def test_tuning_leaves_alone_what_the_user_gave():
     assert [len(scorings) for scorings in tuning.candidates(Inversion())] == [3, 3]
+    assert len(tuning.candidates(Inversion(iterations=5))) == 1
     for settings in (Inversion(blur=3), Inversion().updated({"lambda_dummy": 0}), Inversion(tune=False)):
         assert tuning.candidates(settings) == [[settings]]
 
@@ -96,7 +97,7 @@ def federation():
 @pytest.mark.parametrize("client", [0, 1])
 def test_it_names_the_layer_in_both_directions(federation, client):
     priors, settings, task, updates = federation
-    result = attack_client(task, updates[client], priors, settings)
+    result = attack_client(task, updates[client], priors, settings.updated({"tune": bool(client)}))
     assert [name for name, verdict in result.verdicts.items() if verdict == "present"] == [list(priors)[client]]
     assert result.metrics["auc"] > 0.75
     assert result.reconstruction.iterations < 100

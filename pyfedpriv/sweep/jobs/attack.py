@@ -12,6 +12,7 @@ from torch import nn
 from ...attacks.unmixing.checkpoint import check_priors
 from ...audit import attack
 from ...data.masks import Priors, read_priors
+from ...data.tiles import cells_bytes
 from ...errors import InputError
 from ...experiment import as_noise, attack_client, check_client, train_clients
 from ...federated.runs import Run
@@ -30,7 +31,8 @@ _BEFORE = "before"
 
 def _read_priors(folder: Path) -> Input:
     priors = read_priors(folder)
-    return Input(priors, digest(*(digest(name, masks.names, masks.pixels) for name, masks in priors.items())))
+    parts = [digest(name, masks.names, masks.pixels) for name, masks in priors.items()]
+    return Input(priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if masks.cells)))
 
 
 def _read_update(folder: Path, client: int, round: int | None, model: nn.Module | None) -> Input:
