@@ -49,6 +49,8 @@ if TYPE_CHECKING:
 @options.model
 @click.option("--before", type=options.PATH, metavar="FILE", help="The weights that the client started from.")
 @click.option("--after", type=options.PATH, metavar="FILE", help="The weights that it sent back.")
+@click.option("--difference", type=options.PATH, metavar="FILE", help="In place of --after: after less before.")
+@click.option("--gradient", type=options.PATH, metavar="FILE", help="In place of --after: the gradient that it sent.")
 @options.preset
 @options.out("audit")
 @options.seed
@@ -66,6 +68,8 @@ def attack(
     model: str | None,
     before: Path | None,
     after: Path | None,
+    difference: Path | None,
+    gradient: Path | None,
     preset: str | None,
     out: Path,
     seed: int,
@@ -80,8 +84,9 @@ def attack(
     """
     values = options.given(values)
     settings = Experiment().updated(PRESETS.get(preset or "", {}) | values)
-    if (before or after) and (run or not (before and after and model)):
-        raise InputError("Give either --run, or all of --model, --before and --after.")
+    sent = options.given({"after": after, "difference": difference, "gradient": gradient})
+    if (before or sent) and (run or not (before and len(sent) == 1 and model)):
+        raise InputError("Give either --run, or all of --model, --before and --after (or --difference, or --gradient).")
     if before and (client or round is not None):
         raise InputError("--before and --after hold one update. Leave out --client and --round.")
     declared = {"size", *(["defence"] if before else [])}
@@ -103,8 +108,8 @@ def attack(
         priors = {name: masks.resized(values.get("size")) for name, masks in priors.items()}
     if run:
         job = partial(_attack_run, run, clients, round, pool or 1, participant)
-    elif before and after:
-        job = partial(_attack_checkpoints, before, after)
+    elif before:
+        job = partial(_attack_checkpoints, before, *sent.popitem())
     else:
         if round is not None and round > settings.simulation.training.rounds:
             raise InputError(f"There is no round {round} of {settings.simulation.training.rounds}. Raise --rounds.")
@@ -166,14 +171,14 @@ def _attack_run(
 
 
 def _attack_checkpoints(
-    before: Path, after: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
+    before: Path, form: str, other: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
 ) -> Iterator["Result"]:
     from .. import audit
+    from ..checkpoints.updates import read_update
     from ..task import Task
-    from ..update import Update, read_checkpoint
 
-    update = Update(read_checkpoint(before), read_checkpoint(after), defence=settings.simulation.training.defence)
-    update.check(model, str(before), str(after))
+    update = read_update(model, before, other, form, settings.inversion.assumed_rate)
+    update = dataclasses.replace(update, defence=settings.simulation.training.defence)
     task = Task(model, (1, *next(iter(priors.values())).shape))
     yield audit.attack(task, update, priors, settings.attack_alone(), **common)
 

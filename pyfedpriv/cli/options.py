@@ -19,7 +19,7 @@ seed = click.option(
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 force = click.option("--force", is_flag=True, help="Replace an earlier result.")
 model = click.option("--model", metavar="FILE.py:FUNCTION", help="A function that returns your own torch.nn.Module.")
-weights = click.option("--weights", type=PATH, metavar="FILE", help="Start from this safetensors checkpoint.")
+weights = click.option("--weights", type=PATH, metavar="FILE", help="Start from this checkpoint.")
 priors = click.option(
     "--priors", "folder", type=PATH, metavar="DIR", required=True, help="A folder of masks per class."
 )

@@ -52,7 +52,7 @@ def simulate(
     from ..models import load_model
     from ..outputs import staged
 
-    holdings, last = [simulation.read_holding(folder) for folder in clients], settings.training.rounds
+    holdings, last = [simulation.read_holding(folder, settings.size) for folder in clients], settings.training.rounds
     module, chosen = load_model(model, seed) if model else None, choose_device(device)
     module = simulation.starting_model(settings.network, module, weights, seed)
     with staged(out, marker=runs.MANIFEST, force=force) as stage, display.showing_progress() as progress:

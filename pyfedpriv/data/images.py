@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .. import limits
 from ..errors import InputError
@@ -26,24 +26,59 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES and not path.is_dir()]
 
 
+def _opaque(image: Image.Image) -> Image.Image:
+    """Transparent parts are black, unless the transparency is all that the picture has."""
+    if not image.has_transparency_data:
+        return image
+    layered = image.convert("RGBA")
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "black"), layered).convert("RGB")
+    alpha = layered.getchannel("A")
+    return alpha if flat.getbbox() is None and alpha.getextrema()[0] != 255 else flat
+
+
 def read_image(path: Path, *, colour: bool = False) -> np.ndarray:
-    """The picture in 0..1, as (height, width) or with `colour` (height, width, 3). Transparent parts are black."""
+    """The picture as a viewer shows it, in 0..1: (height, width), or with `colour` (height, width, 3)."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+        # Given a path, Pillow maps the file, and then scrambles a TIFF that is stored turned.
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file, Image.open(file) as image:
             if max(image.size) > limits.MASK_SIDE:
                 raise InputError(
                     f"{path} is {image.width}x{image.height} pixels, past the limit of {limits.MASK_SIDE} a side. "
-                    "Crop or shrink it."
+                    "Cut it into pieces."
                 )
-            if image.mode.startswith("I") or image.mode == "F":
-                grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
-                return np.repeat(grey[..., None], 3, 2) if colour else grey
-            if image.has_transparency_data:
-                opaque = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-            else:
-                opaque = image
-            return np.asarray(opaque.convert("RGB" if colour else "L"), np.float32) / 255
+            if image.format == "TIFF" and _is_stack(image):
+                raise InputError(f"{path} is a stack of pictures. Save each page as a file of its own.")
+            ImageOps.exif_transpose(image, in_place=True)
+            if not image.mode.startswith("I") and image.mode != "F":
+                return np.asarray(_opaque(image).convert("RGB" if colour else "L"), np.float32) / 255
+            grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
     except InputError:
         raise
+    except UnidentifiedImageError as error:
+        raise InputError(f"{path} cannot be read as an image. Replace or remove it.") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
+    if not 0 <= grey.min() <= grey.max() <= 1:
+        raise InputError(f"{path} has values with no clear white. Save it in 8 or 16 bits, or as floats in 0..1.")
+    return np.repeat(grey[..., None], 3, 2) if colour else grey
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """Microscopes often add a smaller preview as a second page, and that is no stack."""
+    size = image.size
+    try:
+        image.seek(1)
+        return image.size == size
+    except EOFError:
+        return False
+    finally:
+        image.seek(0)
+
+
+def pieces(picture: np.ndarray, size: int, most: int) -> np.ndarray:
+    """Squares of that size that do not overlap, evenly spread if there are more than `most`."""
+    rows, columns = (side // size for side in picture.shape)
+    places = np.linspace(0, rows * columns - 1, min(most, rows * columns)).round().astype(int)
+    return np.stack(
+        [picture[y * size :, x * size :][:size, :size] for y, x in zip(*divmod(places, columns), strict=True)]
+    )

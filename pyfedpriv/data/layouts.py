@@ -1,8 +1,11 @@
 """Reading GDS and OASIS cell libraries, and drawing one layer of a cell as a mask."""
 
+import gzip
 import os
 import re
+import tempfile
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -196,7 +199,24 @@ def _quietly() -> Iterator[None]:
 def _read(path: Path) -> list[gdstk.Cell]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give the path of a GDS or OASIS library.")
-    broken = InputError(f"{path} is truncated, or is not a GDS or OASIS file. Copy or export it again.")
+    if path.suffix.lower() != ".gz":
+        return _read_unpacked(path, path)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with gzip.open(path) as packed, Path(folder, "layout").open("wb") as file:
+                while file.tell() <= limits.LAYOUT_BYTES and file.write(packed.read(2**24)):
+                    pass
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{path} is truncated, or is not gzipped. Copy it again, or drop its .gz.") from error
+        return _read_unpacked(Path(folder, "layout"), path)
+
+
+def _read_unpacked(path: Path, source: Path) -> list[gdstk.Cell]:
+    if path.stat().st_size > limits.LAYOUT_BYTES:
+        raise InputError(
+            f"{source} is past the limit of {limits.LAYOUT_BYTES:,} bytes. Give a cell library, not a chip."
+        )
+    broken = InputError(f"{source} is truncated, or is not a GDS or OASIS file. Copy or export it again.")
     with path.open("rb") as file:
         start = file.read(len(_OASIS_MAGIC))
         file.seek(max(0, path.stat().st_size - _OASIS_END))

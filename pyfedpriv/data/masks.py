@@ -87,7 +87,9 @@ def require_one_size(shapes: dict[Path, tuple[int, ...]]) -> None:
 
 
 def read_mask(path: Path) -> np.ndarray:
-    grey = read_image(path)
+    grey = read_image(path, colour=True).max(2)
+    if grey.max() < 0.1 and len(np.unique(grey)) > 2 and path.suffix.lower() not in (".jpg", ".jpeg"):
+        raise InputError(f"{path} looks like a map of several labels. A mask has two values: save one for each class.")
     # 0/1, 0/255 and 16-bit masks, and the soft edges of JPEG, all split at half of their brightest value.
     return grey > grey.max() / 2
 

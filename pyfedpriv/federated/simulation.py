@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data.images import image_files, read_image
-from ..data.masks import Masks, Priors, read_masks, require_one_size
+from ..checkpoints.matching import load_state
+from ..data.images import image_files, pieces, read_image
+from ..data.masks import Masks, Priors, read_masks, require_one_size, size_text
 from ..data.sem import render
 from ..errors import InputError
 from ..models import build_segmenter
@@ -24,10 +25,12 @@ from ..seeds import stream
 from ..settings import Network, Simulation
 from ..settings.defences import Defence, SecureMean
 from ..task import Task, check_segmenter
-from ..update import State, Update, check_state, read_checkpoint
+from ..update import State, Update
 from .local import Client
 from .loop import Federation, plain_mean
 from .private import privacy_spent
+
+_MOST_PIECES = 2000  # From one folder.
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,11 @@ class Holding:
     source: str | None = None
 
 
-def read_holding(folder: Path) -> Holding:
-    """A folder of masks, or one with `images/` and `masks/` paired by name. Its class is the folder's name."""
+def read_holding(folder: Path, size: int | None = None) -> Holding:
+    """A folder of masks, or one with `images/` and `masks/` paired by name. Its class is the folder's name.
+
+    Real images larger than `size` are cut into pieces, since shrinking them would change their scale.
+    """
     label = folder.absolute().name if folder.name != ".." else folder.resolve().name
     if not (folder / "images").is_dir() and not (folder / "masks").is_dir():
         return Holding(label, read_masks(folder), source=str(folder))
@@ -51,9 +57,19 @@ def read_holding(folder: Path) -> Holding:
         raise InputError(f"{folder} has files that differ only in their ending, so pairs are ambiguous. Keep one each.")
     if alone := sorted(set(paths) ^ set(masks.names)):
         raise InputError(f"{alone[0]} is in only one of {folder / 'images'} and {folder / 'masks'}. Add its partner.")
-    images = {paths[name]: read_image(paths[name]) for name in masks.names}
-    require_one_size({folder / "masks": masks.shape} | {path: image.shape for path, image in images.items()})
-    return Holding(label, masks, np.stack(list(images.values())), str(folder))
+    if size is not None and min(masks.shape) < size:
+        raise InputError(
+            f"{folder} has images of {size_text(masks.shape)} pixels, too small to cut {size} from. Lower size."
+        )
+    images, each = [], -(-_MOST_PIECES // len(masks))
+    for name in masks.names:
+        image = read_image(paths[name])
+        require_one_size({folder / "masks": masks.shape, paths[name]: image.shape})
+        images.append(image[None] if size is None else pieces(image, size, each))
+    if size is not None and masks.shape != (size, size):
+        names = tuple(f"{name}#{index}" for name in masks.names for index in range(len(images[0])))
+        masks = Masks(names, np.concatenate([pieces(mask, size, each) for mask in masks.pixels]))
+    return Holding(label, masks, np.concatenate(images), str(folder))
 
 
 def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
@@ -72,8 +88,6 @@ def _sampled(holding: Holding, settings: Simulation, generator: np.random.Genera
     masks = holding.masks[chosen].resized(settings.size)
     if holding.images is None:
         images = render(masks.pixels, settings.imaging, generator).astype(np.float32) / 255
-    elif masks.shape != holding.masks.shape:
-        raise InputError(f"size applies to rendered images, and {holding.source} brings its own. Leave it out.")
     else:
         images = holding.images[chosen]
     return dataclasses.replace(holding, masks=masks, images=images)
@@ -94,8 +108,7 @@ def starting_model(network: Network, model: nn.Module | None, weights: Path | No
     """The user's model or ours, with the user's weights. None if neither was given."""
     if weights is not None:
         model = build_segmenter(network, seed) if model is None else model
-        check_state(state := read_checkpoint(weights), model.state_dict(), str(weights))
-        model.load_state_dict(state)
+        model.load_state_dict(load_state(weights, model)[0])
     return model
 
 

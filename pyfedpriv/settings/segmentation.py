@@ -51,7 +51,12 @@ class Training(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Simulation(Settings):
     images: int = setting(50, "Most images that one client holds.", low=1)
-    size: int | None = setting(None, "Resize masks to this many pixels a side.", low=8, high=limits.MASK_SIDE)
+    size: int | None = setting(
+        None,
+        "Resize masks to this many pixels a side, and cut real images into such pieces.",
+        low=8,
+        high=limits.MASK_SIDE,
+    )
     imaging: Imaging = Imaging()
     network: Network = Network()
     training: Training = Training()

@@ -1,9 +1,11 @@
+import gzip
 from pathlib import Path
 
 import gdstk
 import numpy as np
 import pytest
 
+from pyfedpriv import limits
 from pyfedpriv.data.masks import read_masks
 from pyfedpriv.errors import InputError
 
@@ -46,6 +48,16 @@ def test_paths_references_units_and_cropping(cli, name, unit):
         "turned%2Fref": box(slice(4), slice(6, 8)),
     }
     assert ["metal", "4", "1", "1"] in [line.split() for line in output.splitlines()]
+
+
+def test_a_gzipped_library(cli, monkeypatch):
+    packed = gzip.compress(Path(library()).read_bytes())
+    Path("lib.GDS.GZ").write_bytes(packed)
+    assert cli("cells", "lib.GDS.GZ").stdout.replace("lib.GDS.GZ", "lib.gds") == cli("cells", "lib.gds").stdout
+    Path("cut.gds.gz").write_bytes(packed[:-20])
+    cli.fails("cells", "cut.gds.gz", saying="cut.gds.gz is truncated")
+    monkeypatch.setattr(limits, "LAYOUT_BYTES", 100)
+    cli.fails("cells", "lib.GDS.GZ", saying="lib.GDS.GZ is past the limit")
 
 
 def test_selection_and_limit(cli):

@@ -1,11 +1,13 @@
 """`job = "defend"`: a federation under one defence, and the attacks on it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...checkpoints.matching import load_state
 from ...defending.cast import Cast, cast_roles
 from ...defending.study import try_defence
 from ...errors import InputError
@@ -17,28 +19,22 @@ from ...seeds import digest
 from ...settings import Network, Trial
 from ...settings.defences import Defence
 from ...task import Task, check_segmenter
-from ...update import check_state, checkpoint_bytes, read_checkpoint
+from ...update import State, checkpoint_bytes
 from .attack import read_priors_input
 from .base import Input, Job, Plan, Reader
 
 _INPUTS = dict.fromkeys(["priors", "clients", "model", "weights"])
 
 
-def _read_client(folder: Path) -> Input:
-    holding = read_holding(folder)
+def _read_client(folder: Path, size: int | None) -> Input:
+    holding = read_holding(folder, size)
     return Input(holding, digest(holding.label, holding.masks.pixels, holding.images))
 
 
-def _read_weights(path: Path) -> Input:
-    state = read_checkpoint(path)
-    return Input(state, digest(checkpoint_bytes(state)))
-
-
-def _build(values: dict[str, Any], reference: str | None, weights: Any) -> nn.Module:
+def _build(values: dict[str, Any], reference: str | None, weights: State | None = None) -> nn.Module:
     seed = values["seed"]
     model = load_model(reference, seed) if reference else build_segmenter(Network().updated(values), seed)
     if weights is not None:
-        check_state(weights, model.state_dict(), values["weights"])
         model.load_state_dict(weights)
     return model
 
@@ -54,17 +50,27 @@ class DefendJob(Job):
             raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
         if not isinstance(values["clients"] or [], list):
             raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
-        clients = [reader.read("clients", folder, _read_client) for folder in values["clients"] or []]
+        priors = reader.read("priors", values["priors"], read_priors_input)
+        height, width = next(iter(priors.content.values())).shape
+        size = values["size"] or (width if height == width else None)
+        folders = [reader.path("clients", folder) for folder in values["clients"] or []]
+        clients = [reader.once((folder, size), partial(_read_client, folder, size)) for folder in folders]
         inputs = {
-            "priors": reader.read("priors", values["priors"], read_priors_input),
+            "priors": priors,
             "clients": Input([each.content for each in clients], digest("clients", *(each.digest for each in clients))),
             **reader.code(values, "model"),
-            **({"weights": reader.read("weights", values["weights"], _read_weights)} if values["weights"] else {}),
         }
+        reference = values["model"] and str(reader.path("model", values["model"]))
+
+        def read_weights() -> Input:
+            state, _ = load_state(reader.path("weights", values["weights"]), _build(values, reference))
+            return Input(state, digest(checkpoint_bytes(state)))
+
+        if values["weights"]:
+            inputs["weights"] = reader.once((values["weights"], reference, settings.simulation.network), read_weights)
 
         def check() -> tuple[Cast, nn.Module]:
             cast = cast_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
-            reference = values["model"] and str(reader.path("model", values["model"]))
             model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
             check_segmenter(Task(model, (1, *next(iter(cast.priors.values())).shape)))
             return cast, model

@@ -1,0 +1,1 @@
+"""Checkpoints as users save them."""
