@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..errors import ComputationError
+from ..errors import ComputationError, InputError
 from ..federated.local import use_own_statistics
 from ..federated.loop import Federation
 from ..federated.simulation import fresh_client, simulate
@@ -63,3 +63,7 @@ def try_defence(
         if not simulation.training.defence:
             raise
         return result | {"diverged": str(error)}
+    except (InputError, torch.linalg.LinAlgError):
+        if not simulation.training.defence or result["dice"] is None or result["dice"] > result["trivial_dice"]:
+            raise
+        return result  # The defence left a dead model, whose gradients give an attack nothing to work on.

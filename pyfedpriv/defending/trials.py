@@ -45,7 +45,7 @@ class _Scores:
         self._pairs: defaultdict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
 
     def add(self, attack: str, label: str, member: bool, score: float) -> None:
-        self._pairs[attack, label].append((member, score))
+        self._pairs[attack, label].append((member, np.nan_to_num(score)))
 
     def aucs(self) -> dict[str, Auc]:
         """Each attack's, for the class on which it did best."""
