@@ -67,6 +67,12 @@ def advise(points: list[dict[str, Any]], dice_loss: float) -> dict[str, Any]:
             "Assume that whoever sees an update can tell which of these classes its client holds. Share updates only "
             "with parties who may know that."
         )
+        means = (size for row in rows if not row["ruins_model"] for size in row.get("by_clients") or [])
+        if sizes := [size["clients"] for size in means if size["attacks"].get("which", {}).get("high", 1) < HELD_BELOW]:
+            action += (
+                f" If it is enough to hide who holds a class, use secure aggregation with more clients: at {min(sizes)}, "
+                "the attack could no longer tell."
+            )
         if any(row["verdict"] == "inconclusive" and not row["ruins_model"] for row in rows):
             action += " More trials may settle the inconclusive settings."
     return {

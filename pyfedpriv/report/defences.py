@@ -1,5 +1,6 @@
 """What `defend` shows: leakage against quality, and a page for whoever must decide."""
 
+import textwrap
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -70,13 +71,12 @@ def trade_off(result: dict[str, Any]) -> bytes:
         for number, row in rows:
             x, (y, low, high) = row["dice"], (row["strongest"][key] for key in ("auc", "low", "high"))
             plot.errorbar(x, y, [[y - low], [high - y]], fmt="o", color=_COLOURS[row["verdict"]], linewidth=1)
-            near = (place for place in labels if abs(place[0] - x) < 0.6 * margin and abs(place[1] - y) < 0.03)
+            near = (place for place in labels if abs(place[0] - x) < 1.3 * margin and abs(place[1] - y) < 0.03)
             labels.setdefault(next(near, (x, y)), []).append(str(number))
         for place, numbers in labels.items():
-            plot.annotate(
-                ", ".join(numbers), place, (0, 7), textcoords="offset points", ha="center", backgroundcolor="#ffffffb0"
-            )
-        plot.set(xlim=(left - margin, right + margin), ylim=(0.3, 1.08))
+            lines = textwrap.fill(", ".join(numbers), 14)
+            plot.annotate(lines, place, (-5, 6), textcoords="offset points", ha="center" if len(numbers) > 1 else "right")
+        plot.set(xlim=(left - margin, right + margin), ylim=(0.3, 1.15))
         plot.set(xlabel="The model's Dice (higher is better)", ylabel="Strongest attack's AUC (0.5 is guessing)")
         return png(figure, 150)
 

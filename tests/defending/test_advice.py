@@ -56,6 +56,13 @@ def test_the_cheapest_that_held_is_recommended_and_never_a_ruin():
     assert result["recommended"] == "as good and smaller"
 
 
+def test_a_larger_federation_is_suggested_where_it_hid_who_holds_a_class():
+    sizes = [{"clients": n, "attacks": {"which": bounded(auc, 80, 80)._asdict()}} for n, auc in ((2, 1), (20, 0.5))]
+    result = advise([point("none", 0.9, 1.0), point("secure", 0.9, 1.0) | {"by_clients": sizes}], 0.05)
+    assert result["recommended"] is None
+    assert "more clients: at 20" in result["action"]
+
+
 @pytest.mark.parametrize(
     ("control", "other", "verdict", "saying"),
     [
