@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import cv2
@@ -55,6 +56,7 @@ class World:
         network = Network(architecture=setting.architecture, norm=setting.norm)
         self.task = Task(build_segmenter(network, setting.seed).to(device), (1, *holdings[0].masks.shape))
         self.states = [snapshot(self.task.model)]
+        self._real = cache(partial(self.fresh, "sgd"))
 
     @property
     def state(self) -> State:
@@ -97,6 +99,8 @@ class World:
     def fresh(self, row: str, index: int, names: list[str] | None = None) -> tuple[Update, dict]:
         """One round of a new client, and the truth about it. Clients take the named classes, or all, by turns."""
         generator = stream(self.setting.seed, "study", str(self.setting), row, index)
+        if row == "noise":
+            return as_noise(self._real(index % len(self.held))[0], int(generator.integers(2**31))), {"shares": {}}
         names = names or list(self.held)
         first = names[index % len(names)]
         shares, imaging, scale = {first: 1.0}, Imaging(), 1.0
@@ -118,10 +122,8 @@ class World:
             client = self._unrelated(self.held[first], index, generator)
         training = _training(row, generator)
         update = self.update(client, training, generator)
-        if row == "noise":
-            update = as_noise(update, int(generator.integers(2**31)))
         truth = {
-            "shares": {} if row == "noise" or row.startswith("unrelated") else shares,
+            "shares": {} if row.startswith("unrelated") else shares,
             "images": len(client),
             "scale": scale,
             **imaging.flat(),

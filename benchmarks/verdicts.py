@@ -31,16 +31,15 @@ from pyfedpriv.settings import Imaging, Training
 
 # A kind of federation, and each row's clients, which its federations divide. The rows of a line share an observer.
 JOBS = [
-    ("plain", {"sgd": 54, "momentum": 54, "70:30": 108, "noise": 108}),
+    ("plain", {"imaging": 108}),
+    ("tiles", {"tiles": 108}),
+    ("plain", {"sgd": 54, "momentum": 54, "70:30": 108, "noise": 108, "unrelated": 72}),
     ("adam", {"adam": 108, "unrelated, adam": 36}),
     ("inverted", {"inverted": 36}),
     ("normalised", {"normalised": 72}),
-    ("tiles", {"tiles": 108}),
     ("plain", {"single cells": 18}),
-    ("plain", {"unrelated": 72}),
     ("plain", {"nodes": 108}),
     ("plain", {"unlisted": 108}),
-    ("plain", {"imaging": 108}),
     ("plain", {"inverted client": 36, "many steps": 36}),
 ]
 _DEVICE = "VERDICTS_DEVICE"

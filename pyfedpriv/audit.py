@@ -66,7 +66,7 @@ class Observer:
         return self._latest
 
     def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
-        rounds = []
+        rounds: list[np.ndarray] = []
         for update in updates:
             update.check(self._task.model)
             checkpoint, stage = self._checkpoint(update), f"Single cells, round {len(rounds) + 1}"

@@ -71,7 +71,8 @@ def _composition(shares: np.ndarray) -> np.ndarray:
 class _Clients:
     """Simulated clients. Each draws its batches once, so that two compositions differ by nothing else."""
 
-    def __init__(self, folds: int, batches: int, classes: int, seed: int) -> None:
+    def __init__(self, held: tuple[int, ...], seed: int) -> None:
+        folds, batches, classes = held
         generator, shape = stream(seed, "calibration"), (folds, _UPDATES // folds)
         self._ranks = generator.random((*shape, classes, batches // classes)).argsort(-1)
         self._sizes = generator.uniform(*_BATCHES, (*shape, 1, 1))
@@ -96,7 +97,7 @@ def calibrate(
 ) -> Calibrated:
     """Readings count by their simulated precision. One that fits worse than simulated updates do has its errors
     stretched by as much, and past WORST_MISFIT it counts only if none is better."""
-    clients = _Clients(*readings[0].held_amounts.shape, seed)
+    clients = _Clients(readings[0].held_amounts.shape, seed)
     misfits = np.array([clients.misfit(reading) for reading in readings])
     stretches, each = misfits.clip(1), np.stack([_shares(reading.amounts) for reading in readings])
     rough = _composition(each[misfits.argmin()])
