@@ -20,6 +20,7 @@ _INTERVAL = 0.90
 # Adam moves the weights far enough to change the gradients, which updates simulated at the start do not show.
 # That spoils the fit more than the shares, so errors are stretched less, and widened by this much.
 _ADAPTIVE_MARGIN = 0.2
+_ADAPTIVE_KEPT = 0.6  # It also evens the shares out, so that a class may show only this part of its own.
 _TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
 _LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
 
@@ -125,7 +126,7 @@ def calibrate(
         # The rate holds for the audit as a whole, so the classes divide it.
         present_above = max(_LEAST_PRESENT, bound(without, 1 - false_alarms / (len(shares) - 1)))
         absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
-        interval = float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
+        interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (_ADAPTIVE_KEPT if adaptive else 1))
         estimates.append(Estimate(share, *interval, present_above, absent_below, without, least))
     names = [reading.channel for reading in readings]
     by_channel = (dict(zip(names, values.tolist(), strict=True)) for values in (misfits, weights))

@@ -140,7 +140,7 @@ class Checkpoint:
         def misfit(conditions: Conditions) -> float:
             channel = weights_channel(self._sketch(conditions), self.probe.start, adaptive)
             amounts, left = channel.fit(fall)
-            return left / channel.length(fall) if amounts.sum() > 0 else np.inf
+            return left / channel.length(fall) if amounts.sum() > 0 else 1.0
 
         return search(misfit, self._tiles), adaptive
 
