@@ -45,11 +45,11 @@ def objection(found: Unmixed) -> str | None:
     if found.defence is not None:
         return f"the thresholds were not validated for updates under the defence {found.defence}"
     if (found.steps or 0) > MOST_STEPS:
-        return f"the client took {found.steps} steps, and the thresholds were validated up to {MOST_STEPS}"
+        return f"the client took {found.steps} steps, and the thresholds are not trusted past {MOST_STEPS}"
     if found.distance > MOST_DISTANCE:
         return (
             f"the weights moved by {found.distance:.0%} of their length, as after very many or very large steps, and "
-            f"the thresholds were validated up to {MOST_DISTANCE:.0%}"
+            f"the thresholds are not trusted past {MOST_DISTANCE:.0%}"
         )
     return None
 
