@@ -20,7 +20,7 @@ def _figures(metrics: dict[str, float] | None) -> str:
 def _row(name: str, entry: dict[str, Any], result: "Result") -> dict[str, object]:
     row: dict[str, object] = {"class": name}
     if result.unmixed:
-        row |= {"share": f"{entry['share']:.2f}", "90% interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
+        row |= {"share": f"{entry['share']:.2f}", "interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
     if found := result.reconstruction:
         row |= {"priors inverted": len(result.scores[name]), "mean Dice": f"{entry['score']:.3f}"}
         row |= {} if result.unmixed else {"above pooled mean": (result.scores[name] > found.scores.mean()).sum()}
