@@ -70,8 +70,8 @@ def advise(points: list[dict[str, Any]], dice_loss: float) -> dict[str, Any]:
         means = (size for row in rows if not row["ruins_model"] for size in row.get("by_clients") or [])
         if sizes := [size["clients"] for size in means if size["attacks"].get("which", {}).get("high", 1) < HELD_BELOW]:
             action += (
-                f" If it is enough to hide who holds a class, use secure aggregation with more clients: at {min(sizes)}, "
-                "the attack could no longer tell."
+                " If it is enough to hide who holds a class, use secure aggregation with more clients: "
+                f"at {min(sizes)}, the attack could no longer tell."
             )
         if any(row["verdict"] == "inconclusive" and not row["ruins_model"] for row in rows):
             action += " More trials may settle the inconclusive settings."

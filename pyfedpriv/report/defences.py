@@ -75,7 +75,9 @@ def trade_off(result: dict[str, Any]) -> bytes:
             labels.setdefault(next(near, (x, y)), []).append(str(number))
         for place, numbers in labels.items():
             lines = textwrap.fill(", ".join(numbers), 14)
-            plot.annotate(lines, place, (-5, 6), textcoords="offset points", ha="center" if len(numbers) > 1 else "right")
+            plot.annotate(
+                lines, place, (-5, 6), textcoords="offset points", ha="center" if len(numbers) > 1 else "right"
+            )
         plot.set(xlim=(left - margin, right + margin), ylim=(0.3, 1.15))
         plot.set(xlabel="The model's Dice (higher is better)", ylabel="Strongest attack's AUC (0.5 is guessing)")
         return png(figure, 150)
