@@ -155,7 +155,7 @@ def test_one_class_and_both_from_one_simulation(observer, client, unseen, monkey
 
 def test_what_was_not_validated_is_undecided(observer, client, unseen):
     found = observer.attack(client(unseen["metal"])).unmixed
-    for change, saying in [({"steps": 500}, "500 steps"), ({"distance": 2}, "200%"), ({"defence": "noise"}, "defence")]:
+    for change, saying in [({"steps": 500}, "500 steps"), ({"distance": 2}, "200%")]:
         verdicts, summary = judge(dataclasses.replace(found, **change))
         assert set(verdicts.values()) == {"undecided"}
         assert saying in summary

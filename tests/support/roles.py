@@ -2,11 +2,13 @@
 
 import ctypes
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import time
 from pathlib import Path
 
+multiprocessing.util.get_temp_dir()  # Now, before tests move it somewhere too long for a socket's path.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "pyfedpriv.cli", *(f"pyfedpriv.mpc.deployment.{role}" for role in ("client", "coordinator"))]

@@ -17,6 +17,7 @@ per_class = 3
 iterations = 2
 method = "inversion"
 tune = false
+engine = "reference"  # The fast one would compile its kernels in every worker at once.
 """
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from pyfedpriv.settings import Experiment, Fleet, Leak
+from pyfedpriv.mpc.deployment.config import read_deployment
+from pyfedpriv.settings import Experiment, Fleet, Leak, Trial
 from pyfedpriv.sweep.driver import plan_sweep
 from pyfedpriv.sweep.grid import read_grid
 from pyfedpriv.sweep.jobs import JOBS
@@ -80,9 +81,12 @@ def test_whatever_changes_a_result_changes_its_key(sweeps):
     "path", [*EXAMPLES.glob("examples/**/*.toml"), *EXAMPLES.glob("benchmarks/*.toml")], ids=lambda p: p.name
 )
 def test_the_shipped_files_hold_valid_settings(path):
+    if path.name == "fleet.toml":
+        assert len(read_deployment(path).clients) == 4
+        return
     grid = read_grid(path)
     grid.require_keys(JOBS[grid.job].defaults)
-    defaults = {"attack": Experiment, "train": Fleet, "labels": Leak}[grid.job]()
+    defaults = {"attack": Experiment, "defend": Trial, "train": Fleet, "labels": Leak}[grid.job]()
     assert len({resolved(defaults, JOBS[grid.job].unset(values)) for _, values in grid.points()}) > 1
 
 
