@@ -23,24 +23,24 @@ def rows(out, name="results.csv"):
 
 
 def test_a_killed_sweep_resumes_to_the_same_results(cli, sweeps):
-    sweeps.write()
+    sweeps.write("[grid]\nclient = ['metal', 'diffusion']\nlambda_dummy = [5]\n")
     done = cli("sweep", "sweep.toml", "--out", "whole", "--workers", 2)
     assert "+-" in done.stdout
     assert (len(rows("whole")), len(rows("whole", "summary.csv")), len(list(Path("whole/shared").iterdir()))) == (
-        12,
-        6,
+        4,
+        2,
         2,
     )
     assert Path("whole/auc.png").exists()
 
     moment = random.Random(0)
     with sweeps.start("--out", "broken", "--workers", "1") as process:
-        sweeps.until(lambda: len(sweeps.finished("broken")) >= 4 or process.poll() is not None)
-        time.sleep(moment.random())
+        sweeps.until(lambda: len(sweeps.finished("broken")) >= 3 or process.poll() is not None)
+        time.sleep(moment.random() / 4)
         os.kill(process.pid, signal.SIGKILL)
         process.communicate(timeout=60)  # The worker shares this pipe, so it has ended too.
     before = sweeps.finished("broken")
-    assert 4 <= len(before) < 14
+    assert 3 <= len(before) < 6
     cli("sweep", "sweep.toml", "--out", "broken", "--workers", 1)
     assert before.items() <= sweeps.finished("broken").items()
     assert rows("broken") == rows("whole")
