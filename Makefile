@@ -36,5 +36,5 @@ $(READY): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	nvidia-smi >/dev/null 2>&1 || $(CPU_TORCH) 2>/dev/null || \
 		$(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu 2>/dev/null || true
 	$(PIP) torch
-	$(PIP) --editable '.[dev,opacus,ray]'
+	$(PIP) --editable '.[dev,flower,opacus,ray]'
 	touch $@

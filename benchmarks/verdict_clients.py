@@ -75,7 +75,7 @@ class World:
     def _masks(self, name: str, count: int, generator: np.random.Generator, scale: float = 1) -> np.ndarray:
         masks = self.held[name]
         if masks.cells:
-            return masks.cells.lay(count, masks.shape[0], generator, scale)
+            return masks.cells.lay(count, masks.shape, generator, scale)
         return generator.permutation(masks.pixels)[:count]
 
     def client(self, masks: np.ndarray, imaging: Imaging, generator: np.random.Generator, flip: bool = False) -> Client:

@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .audit import Observer, attack
-    from .data.masks import read_priors
+    from .checkpoints.matching import Weights
+    from .checkpoints.updates import read_update
+    from .data.masks import Priors, read_priors
     from .errors import ComputationError, InputError
     from .federated.defences import apply_defence
+    from .federated.flower import record_flower
+    from .models.tasks import make_task
+    from .progress import Progress
+    from .report.attack import write_report
     from .scoring.result import Result
     from .settings import Attack, Inversion, Unmixing
     from .task import Task
@@ -22,32 +28,46 @@ __all__ = [
     "InputError",
     "Inversion",
     "Observer",
+    "Priors",
+    "Progress",
     "Result",
     "Task",
     "Unmixing",
     "Update",
+    "Weights",
     "apply_defence",
     "attack",
+    "make_task",
     "read_priors",
+    "read_update",
+    "record_flower",
+    "write_report",
 ]
 
 _MODULES = {
-    "Attack": "settings",
-    "ComputationError": "errors",
-    "InputError": "errors",
-    "Inversion": "settings",
-    "Observer": "audit",
-    "Result": "scoring.result",
-    "Task": "task",
-    "Unmixing": "settings",
-    "Update": "update",
-    "apply_defence": "federated.defences",
-    "attack": "audit",
-    "read_priors": "data.masks",
+    "audit": ("Observer", "attack"),
+    "checkpoints.matching": ("Weights",),
+    "checkpoints.updates": ("read_update",),
+    "data.masks": ("Priors", "read_priors"),
+    "errors": ("ComputationError", "InputError"),
+    "federated.defences": ("apply_defence",),
+    "federated.flower": ("record_flower",),
+    "models.tasks": ("make_task",),
+    "progress": ("Progress",),
+    "report.attack": ("write_report",),
+    "scoring.result": ("Result",),
+    "settings": ("Attack", "Inversion", "Unmixing"),
+    "task": ("Task",),
+    "update": ("Update",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,15 +13,16 @@ from .attacks.adapted.checkpoint import Adapted
 from .attacks.adapted.shadows import changes_entries
 from .attacks.inversion import invert
 from .attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
-from .data.masks import Priors, size_text
+from .data.masks import Priors, highest_label, size_text
 from .devices import choose_device
 from .errors import InputError
+from .models.checking import check_parts, check_segmenter
 from .progress import Progress, silent
 from .scoring.result import Result
 from .seeds import torch_stream
 from .settings import Attack, Inversion, Unmixing
 from .settings.defences import Defence
-from .task import Task, check_segmenter
+from .task import Task
 from .update import Update
 
 _PRIORS_TO_LOOK_AT = 16
@@ -53,11 +54,15 @@ class Observer:
             if masks.shape != task.image_shape[1:]:
                 raise InputError(
                     f"The priors of {name} are {size_text(masks.shape)} pixels, but the model was trained on "
-                    f"{size_text(task.image_shape)}. Give priors of that size, or --size {task.image_shape[-1]}."
+                    f"{size_text(task.image_shape)}. Draw them at that size, with `cells --size`."
                 )
         self._priors = priors
+        check_parts(task.model)
         self._task = dataclasses.replace(task, model=copy.deepcopy(task.model).to(self._device, torch.float32))
-        check_segmenter(self._task)
+        inverting = self._settings.method == "inversion" or bool(self._settings.inversion.term)
+        own = bool(self._settings.inversion.attack)
+        obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
+        self._obstacles = obstacles if self._settings.method == "auto" and not own else []
         self._latest: Checkpoint | None = None
         self._adapted: Adapted | None = None
 
@@ -106,7 +111,7 @@ class Observer:
                     unmixed = self._checkpoint(update).unmix(update, progress)
                 if (label := settings.unmixing.single_cells) is not None:
                     cells = self._cells(label, unmixed, chain([update], earlier), progress)
-        if settings.method != "unmix":
+        if settings.method != "unmix" and not self._obstacles:
             inversion, leading = settings.inversion, None
             if unmixed:
                 leading = [
@@ -119,9 +124,9 @@ class Observer:
                 progress=progress,
             )  # fmt: skip
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}
-        return Result(
-            found, unmixed, cells, {**settings.flat(), "seed": self._seed, "device": str(self._device)}, about
-        )
+        used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
+        notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
+        return Result(found, unmixed, cells, used, about, notes=notes)
 
 
 def attack(

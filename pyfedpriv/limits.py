@@ -1,11 +1,15 @@
 """Sizes past which input is refused. `docs/commands.md` lists them."""
 
-MASK_SIDE = 4096
+MASK_SIDE = 8192
+LABELS = 31  # In a label map.
+PRIOR_CLASSES = 100
 MASKS_PER_CLASS = 100_000
-MASK_PIXELS = 2**32  # All masks of one folder together.
+MASK_PIXELS = 2**32  # All priors together, or all that one client holds.
 SINGLE_CELLS = 500  # Candidates, when the attack asks which cells a client held.
 REFERENCE_DEPTH = 64
 POLYGONS_PER_CELL = 1_000_000
+CORNERS_PER_CELL = 50_000_000
+POLYGONS = 20_000_000  # All cells of a library, flattened.
 CHECKPOINT_BYTES = 2**34  # One checkpoint, unpacked.
 LAYOUT_BYTES = 2**30  # A cell library, unpacked.
 DATA_BYTES = 2**33  # A labelled data set, unpacked.

@@ -21,10 +21,11 @@ def _same(value: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Task:
-    """What training and the attacks need to know about a model.
+    """What training and the attacks need to know about a model. `make_task` works it out for a segmenter.
 
     Images are (batch, *image_shape) in 0..1. `transform` turns them into the model's input, `select` picks the
     logits from its output, `loss` takes logits and labels to a batch mean, and `predict` takes logits to 0..1.
+    A segmenter's labels are (batch, 1, height, width). `about` is stored among a result's settings.
     """
 
     model: nn.Module
@@ -33,6 +34,7 @@ class Task:
     transform: Callable[[Tensor], Tensor] = _same
     select: Callable[[Any], Tensor] = _same
     predict: Callable[[Tensor], Tensor] = torch.sigmoid
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def logits(self, images: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         """The model's answer, with some of its parameters replaced if `weights` are given."""
@@ -50,27 +52,17 @@ class Task:
         return self.select(torch.func.functional_call(self.model, everywhere, (inputs,), tie_weights=False))
 
 
-def _try_model(task: Task, batch: int, fits: Callable[[torch.Size], bool], wanted: str) -> None:
-    """The model is left as it was."""
-    model = copy.deepcopy(task.model).train()
+def check_classifier(task: Task, classes: int) -> None:
+    """Refuse a model that does not give each image a logit for each class. The model is left as it was."""
+    model, shape = copy.deepcopy(task.model).train(), (2, *task.image_shape)
     parameters = [value for value in model.parameters() if value.requires_grad]
     if not parameters:
         raise InputError("The model has no trainable parameters. Unfreeze those that the clients train.")
-    shape, what = (batch, *task.image_shape), "an image" if batch == 1 else "images"
-    with blaming(f"The model cannot take {what} of shape {shape}: check its channels, its depth and the size"):
+    with blaming(f"The model cannot take images of shape {shape}: check its channels, its depth and the size"):
         with torch.no_grad(), torch_stream(0, "check"):
             logits = dataclasses.replace(task, model=model).logits(torch.rand(shape, device=parameters[0].device))
-        if not isinstance(logits, Tensor) or not fits(logits.shape):
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < classes:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise InputError(f"For {what} of shape {shape} the model returns {found}. It must return {wanted} logits.")
-
-
-def check_segmenter(task: Task) -> None:
-    """Refuse a model that cannot turn one image into logits of a mask's size."""
-    wanted = (1, 1, *task.image_shape[1:])
-    _try_model(task, 1, lambda shape: shape == wanted, str(wanted))
-
-
-def check_classifier(task: Task, classes: int) -> None:
-    """Refuse a model that does not give each image a logit for each class."""
-    _try_model(task, 2, lambda shape: len(shape) == 2 and shape[0] == 2 and shape[1] >= classes, str((2, classes)))
+            raise InputError(
+                f"For images of shape {shape} the model returns {found}. It must return {(2, classes)} logits."
+            )

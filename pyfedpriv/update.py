@@ -1,5 +1,6 @@
 """What an observer sees of one round, and the checkpoints it comes in."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,17 @@ class Update:
         """before - sent, for each parameter that moved."""
         return {name: self.before[name].float() - self.sent[name].float() for name in self.moved(model)}
 
+    def as_trained(self, model: nn.Module) -> nn.Module:
+        """A copy at the starting weights, in training. A BatchNorm that counted no batch while others did is frozen."""
+        model = copy.deepcopy(model).float().train()
+        model.load_state_dict(self.before)
+        keys = {name: f"{name}.num_batches_tracked" for name, _ in model.named_modules()}
+        counters = {name: key for name, key in keys.items() if key in self.sent}
+        idle = [name for name, key in counters.items() if float(self.sent[key]) == float(self.before[key])]
+        for name in idle if len(idle) < len(counters) else ():
+            model.get_submodule(name).eval()
+        return model
+
     def check(self, model: nn.Module, before_name: str = "before", sent_name: str = "after") -> None:
         """Refuse an update that does not fit the model or that carries nothing."""
         check_state(self.before, model.state_dict(), before_name)
@@ -39,7 +51,8 @@ class Update:
         if not self.moved(model):
             raise InputError(
                 f"The update is zero: no trained parameter differs between {before_name} and {sent_name}. "
-                "Give the weights from before and after one round of local training."
+                "Give the weights from before and after one round of local training. In Python, copy the first "
+                "state_dict(), as training changes it in place."
             )
 
 

@@ -1,6 +1,5 @@
 """What the inversion minimises (equations 1 to 3 of Lee et al.), in plain torch. Engines only compute it faster."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -73,7 +72,8 @@ class Objective:
         loss = images.new_zeros(len(images))
         if self.settings.lambda_dummy:
             # MSE on the prediction is bounded. Subtracting an unbounded loss turns the image into its negative.
-            loss = loss - self.settings.lambda_dummy * (self.task.predict(logits) - masks).square().flatten(1).mean(1)
+            error = self.task.predict(logits) - masks.clamp(max=1)
+            loss = loss - self.settings.lambda_dummy * error.square().flatten(1).mean(1)
         if self.term is not None:
             loss = loss + self.settings.term_weight * self.term(images, masks, logits)
         return loss
@@ -81,12 +81,11 @@ class Objective:
 
 def observed_task(task: Task, update: Update, device: torch.device) -> Task:
     """A copy at the starting weights, normalising as in training, with no dropout and no running statistics."""
-    model = copy.deepcopy(task.model).to(device, torch.float32).train()
-    model.load_state_dict(update.before)
+    model = update.as_trained(task.model).to(device)
     for module in model.modules():
         if isinstance(module, _DropoutNd | nn.RReLU):
             module.eval()
-        elif isinstance(module, _NormBase):
+        elif isinstance(module, _NormBase) and module.training:
             module.track_running_stats = False
             module.running_mean = module.running_var = module.num_batches_tracked = None
     for value in model.parameters():

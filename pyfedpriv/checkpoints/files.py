@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ class _Inert:
         pass
 
 
-def _require_room(path: Path, count: int) -> None:
+def _require_room(path: str | Path, count: int) -> None:
     if count > limits.CHECKPOINT_BYTES:
         raise InputError(
             f"{path} unpacks to {count:,} bytes, past the limit of {limits.CHECKPOINT_BYTES:,}. Save only the weights."
@@ -61,13 +62,8 @@ def _unpickled(path: Path) -> object:
 def _archived(path: Path) -> object:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {name: archive[name] for name in archive}
-    tensors = {
-        name: torch.from_numpy(a.astype(a.dtype.newbyteorder("=")))
-        for name, a in arrays.items()
-        if a.dtype.kind in "biuf"
-    }
     in_order = [f"arr_{index}" for index in range(len(arrays))]
-    return [tensors[name] for name in in_order] if set(in_order) == tensors.keys() else tensors
+    return [arrays[name] for name in in_order] if set(in_order) == arrays.keys() else arrays
 
 
 def _leaves(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
@@ -78,7 +74,6 @@ def _leaves(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple
 
 
 def read_tensors(path: Path) -> State | list[Tensor]:
-    """By name, with the keys of nested dicts joined by dots; or in order, if the file is a list."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Give a .safetensors, .pt, .pth, .ckpt or .npz checkpoint.")
     _require_room(path, path.stat().st_size)
@@ -92,18 +87,30 @@ def read_tensors(path: Path) -> State | list[Tensor]:
             content = _archived(path) if suffix == ".npz" else _unpickled(path)
         except MemoryError:
             raise ValueError("it claims more values than fit in memory") from None
+    return tensors_in(content, str(path))
+
+
+def _tensor(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+    return value
+
+
+def tensors_in(content: object, source: str) -> State | list[Tensor]:
+    """By name, with the keys of nested dicts joined by dots; or in order, if the content is a list."""
     found: State | list[Tensor] = {}
-    if isinstance(content, list | tuple) and all(isinstance(item, Tensor) for item in content):
-        found = list(content)
-    for count, (name, value) in enumerate(_leaves(content) if isinstance(found, dict) else ()):
+    items = list(map(_tensor, content)) if isinstance(content, list | tuple) else []
+    if items and all(isinstance(item, Tensor) for item in items):
+        found = cast(list[Tensor], items)
+    for count, (name, leaf) in enumerate(_leaves(content) if isinstance(found, dict) else ()):
         if count > _MOST_ITEMS:
-            raise InputError(f"{path} holds over {_MOST_ITEMS:,} items. Save only the weights.")
-        if isinstance(value, Tensor) and isinstance(found, dict):
+            raise InputError(f"{source} holds over {_MOST_ITEMS:,} items. Save only the weights.")
+        if isinstance(value := _tensor(leaf), Tensor) and isinstance(found, dict):
             found[name] = value
     if not found:
-        raise InputError(f"{path} holds no tensors by name or in a list. Save model.state_dict().")
+        raise InputError(f"{source} holds no tensors by name or in a list. Save model.state_dict().")
     # A view can claim far more than its file holds.
     _require_room(
-        path, sum(v.numel() * v.element_size() for v in (found.values() if isinstance(found, dict) else found))
+        source, sum(v.numel() * v.element_size() for v in (found.values() if isinstance(found, dict) else found))
     )
     return found

@@ -1,14 +1,20 @@
 """Finding a model's tensors in a file, whatever wrapped the model when it was saved."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..models.checking import check_parts
 from ..update import State, check_state, listing
-from .files import read_tensors
+from .files import read_tensors, tensors_in
+
+Weights = str | Path | Mapping[str, Any] | Sequence[Any]
+"""A file, FILE:KEY, or what such a file would hold."""
 
 _WRAPPERS = {"module", "_orig_mod", "_module"}  # DataParallel, torch.compile and Opacus.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -75,23 +81,33 @@ def _exact(name: str, value: Tensor) -> bool:
 
 
 def _conformed(value: Tensor, like: Tensor) -> Tensor:
-    """Counters that averaging made floats or vectors, and sparse gradients."""
-    value = value.detach().to_dense()
+    """Counters that averaging made floats or vectors, and sparse gradients. A client that loads 7.9 gets 7."""
+    value = value.detach().to_dense().cpu()
     if value.numel() == 1 == like.numel():
         value = value.reshape(like.shape)
-    return value.round().to(like.dtype) if value.is_floating_point() and not like.is_floating_point() else value
+    return value.to(like.dtype) if value.is_floating_point() and not like.is_floating_point() else value
 
 
-def load_state(reference: str | Path, model: nn.Module, *, partial: bool = False) -> tuple[State, set[str]]:
-    """The tensors of FILE or FILE:KEY by the model's own names, in the precision that they were saved in.
+def _contents(weights: Weights, label: str) -> tuple[State | list[Tensor], str, str | None]:
+    """The tensors, what to call their source, and the key that was asked for."""
+    if not isinstance(weights, str | Path):
+        return tensors_in(weights, label), label, None
+    path, key = Path(weights), None
+    if not path.exists() and Path((parts := str(weights).rpartition(":"))[0]).is_file():
+        path, key = Path(parts[0]), parts[2]
+    return read_tensors(path), str(path), key
+
+
+def load_state(
+    weights: Weights, model: nn.Module, label: str = "weights", *, partial: bool = False
+) -> tuple[State, set[str]]:
+    """The tensors by the model's own names, in the precision that they were saved in.
 
     Unless `partial`, BatchNorm's statistics that the file lacks come from the model, as does all that a list leaves
     out. Their names are returned too.
     """
-    path, key = Path(reference), None
-    if not path.exists() and Path((parts := str(reference).rpartition(":"))[0]).is_file():
-        path, key = Path(parts[0]), parts[2]
-    tensors, expected, source = read_tensors(path), model.state_dict(keep_vars=True), str(path)
+    check_parts(model)
+    (tensors, source, key), expected = _contents(weights, label), model.state_dict(keep_vars=True)
     listed = isinstance(tensors, list)
     state = _in_order(tensors, model, source) if isinstance(tensors, list) else _by_name(tensors, expected, source, key)
     if unreadable := [name for name, value in state.items() if value.is_meta or value.is_quantized]:
@@ -100,6 +116,6 @@ def load_state(reference: str | Path, model: nn.Module, *, partial: bool = False
     tied = {id(expected[name]): value for name, value in state.items() if name in expected}
     state |= {name: tied[id(value)] for name, value in expected.items() if name not in state and id(value) in tied}
     filled = {name for name in expected.keys() - state.keys() if not partial and (listed or name.endswith(_STATISTICS))}
-    state |= {name: expected[name].detach().clone() for name in filled}
+    state |= {name: expected[name].detach().to("cpu", copy=True) for name in filled}
     check_state(state, expected, source, partial=partial)
     return {name: state[name] for name in expected if name in state}, filled

@@ -1,4 +1,4 @@
-"""An update from the user's two files."""
+"""An update from the user's two checkpoints."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from ..errors import InputError
+from ..settings.defences import tidied
 from ..update import State, Update
-from .matching import load_state
+from .matching import Weights, load_state
 
 _COUNTER = "num_batches_tracked"
 
@@ -16,7 +17,7 @@ def _length(state: State, names: list[str]) -> float:
     return sum(float(state[name].double().square().sum()) for name in names) ** 0.5
 
 
-def _sent_weights(before: State, after: State, model: nn.Module, names: tuple[str, str]) -> State:
+def _sent_weights(before: State, after: State, model: nn.Module, names: list[str]) -> State:
     if any(after[name] < before[name] for name in after if name.endswith(_COUNTER) and after[name]):
         raise InputError(
             f"{names[1]} has counted fewer batches than {names[0]}, so they look swapped. Give the earlier one as "
@@ -30,22 +31,39 @@ def _sent_weights(before: State, after: State, model: nn.Module, names: tuple[st
         )
     # What only rounding changed was not trained.
     coarse = {k: min(after[k].dtype, before[k].dtype, key=lambda kind: kind.itemsize) for k in after}
-    return {k: v for k, v in after.items() if not v.to(coarse[k]).equal(before[k].to(coarse[k]))}
+    return {
+        k: v for k, v in after.items() if k.endswith(_COUNTER) or not v.to(coarse[k]).equal(before[k].to(coarse[k]))
+    }
 
 
-def read_update(model: nn.Module, before: Path, other: Path, form: str = "after", rate: float = 0.01) -> Update:
-    """`other` holds the weights `after` the round, their `difference` from before, or a `gradient`.
+def read_update(
+    model: nn.Module,
+    before: Weights,
+    after: Weights | None = None,
+    *,
+    difference: Weights | None = None,
+    gradient: Weights | None = None,
+    rate: float = 0.01,
+    defence: str | None = None,
+) -> Update:
+    """From files, state dicts or lists of arrays, under whatever keys and prefixes they were saved.
 
-    A gradient becomes one step of SGD at that rate.
+    In place of `after`, give the `difference` (after less before), or a `gradient`, which becomes one step of SGD at
+    that `rate`. `defence` declares what the client applied.
     """
-    (start, filled), (given, _) = load_state(before, model), load_state(other, model, partial=True)
+    forms = {"after": after, "difference": difference, "gradient": gradient}
+    if len(chosen := [(form, other) for form, other in forms.items() if other is not None]) != 1:
+        raise InputError("Give one of after, difference and gradient.")
+    ((form, other),) = chosen
+    names = [str(each) if isinstance(each, str | Path) else name for name, each in (("before", before), *chosen)]
+    (start, filled), (given, _) = load_state(before, model, "before"), load_state(other, model, form, partial=True)
     given = {name: value for name, value in given.items() if name not in filled or form != "after"}
     if form == "after":
-        given = _sent_weights(start, given, model, (str(before), str(other)))
+        given = _sent_weights(start, given, model, names)
     like = model.state_dict()
     start, given = (
         {
-            name: value.to(torch.float32 if value.is_floating_point() else like[name].dtype)
+            name: value.to(torch.float32 if value.is_floating_point() else like[name].dtype, copy=True)
             for name, value in state.items()
         }
         for state in (start, given)
@@ -55,10 +73,10 @@ def read_update(model: nn.Module, before: Path, other: Path, form: str = "after"
         given = {name: start[name] - rate * value for name, value in given.items() if name in trained}
     elif form == "difference":
         if any(value < 0 for name, value in given.items() if name.endswith(_COUNTER)):
-            raise InputError(f"{other} counts batches backwards, so it looks like before less after. Negate it.")
+            raise InputError(f"{names[1]} counts batches backwards, so it looks like before less after. Negate it.")
         given = {name: start[name] + value for name, value in given.items()}
     if any(name.endswith("running_mean") for name in filled):
         given = {name: value for name, value in given.items() if name not in filled or not name.endswith(_COUNTER)}
-    update = Update(start, given)
-    update.check(model, str(before), str(other))
+    update = Update(start, given, defence=tidied(defence))
+    update.check(model, *names)
     return update

@@ -24,7 +24,7 @@ def _counts(samples: str | None, files: int) -> list[int]:
 @options.force
 @options.settings(Secure())
 def aggregate(checkpoints: tuple[Path, ...], samples: str | None, out: Path, force: bool, **values: Any) -> None:
-    """Average safetensors checkpoints through secret shares."""
+    """Average checkpoints through secret shares."""
     weights, settings = _counts(samples, len(checkpoints)), Secure().updated(options.given(values))
     settings.require_company(len(checkpoints), "The number of checkpoints")
     if out.is_dir():

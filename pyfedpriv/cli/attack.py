@@ -10,7 +10,7 @@ import click
 
 from ..errors import InputError
 from ..progress import Progress
-from ..settings import PRESETS, Attack, Experiment, Simulation
+from ..settings import PRESETS, Attack, Experiment, Interface, Simulation
 from ..settings.defences import Defence
 from . import display, options
 from .findings import print_result
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.priors
-@click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` wrote.")
+@click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` or Flower wrote.")
 @click.option(
     "--client",
     type=click.IntRange(min=0),
@@ -80,7 +80,8 @@ def attack(
     """Infer which class of priors one update was trained on.
 
     The update comes from --run, or from --model with --before and --after. With neither, the paper's experiment is
-    simulated on the priors, and the flags from --images on describe that federation.
+    simulated on the priors, and the flags from --images on describe that federation. Of those, --size and --loss to
+    --output-key apply to any update.
     """
     values = options.given(values)
     settings = Experiment().updated(PRESETS.get(preset or "", {}) | values)
@@ -89,7 +90,7 @@ def attack(
         raise InputError("Give either --run, or all of --model, --before and --after (or --difference, or --gradient).")
     if before and (client or round is not None):
         raise InputError("--before and --after hold one update. Leave out --client and --round.")
-    declared = {"size", *(["defence"] if before else [])}
+    declared = {"size", *Interface().flat(), *(["defence"] if before else [])}
     if (run or before) and (names := [name for name in Simulation().flat() if name in values.keys() - declared]):
         raise InputError(f"{options.flag(names[0])} describes a simulation, but an update is given. Leave it out.")
     if (pool or participant is not None) and not run:
@@ -149,9 +150,12 @@ def _attack_run(
     from ..attacks.adapted.shadows import changes_entries
     from ..audit import Observer
     from ..federated.runs import Run
+    from ..models.tasks import task_for
 
     run = Run(folder)
-    task, rounds = run.task(model), {client: run.rounds(client, round, pool) for client in clients}
+    model, rounds = run.model(model), {client: run.rounds(client, round, pool) for client in clients}
+    run.check_size(next(iter(priors.values())).shape)
+    task = task_for(model, priors, run.interface(settings.simulation.interface))
     observer = Observer(task, priors, settings.attack_alone(), **common)
 
     def seen(client: int, round: int) -> "Update":
@@ -175,11 +179,11 @@ def _attack_checkpoints(
 ) -> Iterator["Result"]:
     from .. import audit
     from ..checkpoints.updates import read_update
-    from ..task import Task
+    from ..models.tasks import task_for
 
-    update = read_update(model, before, other, form, settings.inversion.assumed_rate)
-    update = dataclasses.replace(update, defence=settings.simulation.training.defence)
-    task = Task(model, (1, *next(iter(priors.values())).shape))
+    rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
+    update = read_update(model, before, **{form: other}, rate=rate, defence=defence)
+    task = task_for(model, priors, settings.simulation.interface)
     yield audit.attack(task, update, priors, settings.attack_alone(), **common)
 
 
@@ -201,7 +205,7 @@ def _simulate_and_attack(
 def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> None:
     """Several clients get a folder each."""
     from ..outputs import staged
-    from ..report.attack import PICTURES, attack_files
+    from ..report.attack import attack_files, drop_old_pictures
 
     with staged(out, marker="result.json", force=force) as stage:
         with display.showing_progress() as progress:
@@ -212,7 +216,6 @@ def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, cho
             for name, data in attack_files(result, options.command_line()).items():
                 (stage / folder / name).write_bytes(data)
     for folder, result in zip(folders, results, strict=True):
-        for name in () if result.reconstruction else PICTURES:
-            (out / folder / name).unlink(missing_ok=True)  # Of the result that this one replaced.
+        drop_old_pictures(result, out / folder)
         print_result(result)
         click.echo(f"Wrote report.html and result.json to {out / folder}")

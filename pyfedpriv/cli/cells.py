@@ -1,6 +1,8 @@
 """`pyfedpriv cells`"""
 
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,6 +13,11 @@ from . import display, options
 _TILES = 100
 
 
+def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[int, int]:
+    sides = [click.IntRange(8, limits.MASK_SIDE)(side, option, context) for side in text.lower().split("x", 1)]
+    return sides[-1], sides[0]
+
+
 @click.command()
 @click.argument("library", type=options.PATH)
 @click.option(
@@ -18,10 +25,11 @@ _TILES = 100
     "layers",
     multiple=True,
     metavar="CLASS=LAYER/DATATYPE",
-    help="A class to draw; repeat it for more. Without it, list the file's layers.",
+    help="A class to draw; repeat it for more. Layers with commas between make a label map. Without it, list the "
+    "file's layers.",
 )
 @click.option("--boundary", metavar="LAYER/DATATYPE", help="Crop each cell to this layer, not to all its shapes.")
-@click.option("--size", type=click.IntRange(8, limits.MASK_SIDE), default=64, show_default=True, help="Pixels a side.")
+@click.option("--size", callback=_shape, default="64", metavar="PX", show_default=True, help="A side, or WIDTHxHEIGHT.")
 @click.option(
     "--select",
     type=click.Choice(["paper", "all"]),
@@ -47,7 +55,7 @@ def cells(
     library: Path,
     layers: tuple[str, ...],
     boundary: str | None,
-    size: int,
+    size: tuple[int, int],
     select: str,
     limit: int | None,
     nm_per_pixel: float | None,
@@ -61,7 +69,7 @@ def cells(
     from ..data.priors import add_priors, check_class_name
     from ..seeds import stream
 
-    classes: dict[str, Layer] = {}
+    classes: dict[str, list[Layer]] = {}
     for text in layers:
         name, equals, layer = (part.strip() for part in text.rpartition("="))
         if not equals:
@@ -69,7 +77,9 @@ def cells(
         if name in classes:
             raise InputError(f"--layer names the class {name} twice. Give each layer a class of its own.")
         check_class_name(name)
-        classes[name] = parse_layer(layer)
+        classes[name] = list(map(parse_layer, layer.split(",")))
+        if len(classes[name]) > (1 if nm_per_pixel else limits.LABELS):
+            raise InputError(f"A tile shows one layer, and a label map at most {limits.LABELS}. Give {name} fewer.")
     outline = parse_layer(boundary) if boundary is not None else None
     if nm_per_pixel is not None and classes and outline is None:
         raise InputError("Tiles abut cells at their outlines. Give that layer as --boundary.")
@@ -80,17 +90,17 @@ def cells(
         return
     if out is None:
         raise InputError("Give --out, the folder for the masks.")
-    source.require([*classes.values(), *([outline] if outline else [])])
+    source.require([*chain(*classes.values()), *([outline] if outline else [])])
     boxes = source.boxes(outline)
     chosen = paper_selection(boxes) if select == "paper" and boxes else boxes
     count = min(len(chosen), limit or len(chosen)) if nm_per_pixel is None else limit or _TILES
-    if count * size**2 > limits.MASK_PIXELS:
+    if count * len(classes) * size[0] * size[1] > limits.MASK_PIXELS:
         raise InputError(f"The masks would pass the limit of {limits.MASK_PIXELS:,} pixels. Lower --size or --limit.")
     if nm_per_pixel is None:
         drawn = {name: source.draw(layer, chosen, size, limit) for name, layer in classes.items()}
     else:
         chosen = one_row_high(chosen)
-        drawn = {name: source.draw_to_scale(layer, chosen, size, nm_per_pixel) for name, layer in classes.items()}
+        drawn = {name: source.draw_to_scale(own[0], chosen, size[1], nm_per_pixel) for name, own in classes.items()}
     for name, result in drawn.items():
         if not result.masks:
             raise InputError(
@@ -98,7 +108,7 @@ def cells(
                 "layer. Try --select all, a larger --size, or another layer."
             )
     priors = {
-        name: tiled(result.cells(size, nm_per_pixel), count, size, stream(seed, "tiles"))
+        name: tiled(result.cells(size[1], nm_per_pixel), count, size, stream(seed, "tiles"))
         if nm_per_pixel
         else result.stacked()
         for name, result in drawn.items()

@@ -46,13 +46,15 @@ def simulate(
     if model:
         refuse_network_flags(values)
 
+    from ..data.holdings import read_holding
+    from ..data.masks import size_text
     from ..devices import choose_device
     from ..federated import runs, simulation
     from ..federated.private import privacy_text
     from ..models import load_model
     from ..outputs import staged
 
-    holdings, last = [simulation.read_holding(folder, settings.size) for folder in clients], settings.training.rounds
+    holdings, last = [read_holding(folder, settings.size) for folder in clients], settings.training.rounds
     module, chosen = load_model(model, seed) if model else None, choose_device(device)
     module = simulation.starting_model(settings.network, module, weights, seed)
     with staged(out, marker=runs.MANIFEST, force=force) as stage, display.showing_progress() as progress:
@@ -69,8 +71,9 @@ def simulate(
             progress=progress,
         )
         writer.finish(simulated, None if model else settings.network)
-    rows = [(index, held.source, len(held.cells)) for index, held in enumerate(simulated.truth.clients)]
-    display.table(["client", "folder", "images"], rows)
+    size = size_text(simulated.task.image_shape)
+    rows = [(index, held.source, len(held.cells), size) for index, held in enumerate(simulated.truth.clients)]
+    display.table(["client", "folder", "images", "pixels"], rows)
     if simulated.privacy:
         click.echo(privacy_text(simulated.privacy))
     click.echo(f"Trained to round {last}. Wrote {out}")

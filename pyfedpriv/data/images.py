@@ -1,10 +1,12 @@
 """Finding and decoding image files."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from .. import limits
 from ..errors import InputError
@@ -26,7 +28,7 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES and not path.is_dir()]
 
 
-def _opaque(image: Image.Image) -> Image.Image:
+def opaque(image: Image.Image) -> Image.Image:
     """Transparent parts are black, unless the transparency is all that the picture has."""
     if not image.has_transparency_data:
         return image
@@ -36,8 +38,8 @@ def _opaque(image: Image.Image) -> Image.Image:
     return alpha if flat.getbbox() is None and alpha.getextrema()[0] != 255 else flat
 
 
-def read_image(path: Path, *, colour: bool = False) -> np.ndarray:
-    """The picture as a viewer shows it, in 0..1: (height, width), or with `colour` (height, width, 3)."""
+@contextmanager
+def _header(path: Path) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps the file, and then scrambles a TIFF that is stored turned.
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file, Image.open(file) as image:
@@ -46,18 +48,42 @@ def read_image(path: Path, *, colour: bool = False) -> np.ndarray:
                     f"{path} is {image.width}x{image.height} pixels, past the limit of {limits.MASK_SIDE} a side. "
                     "Cut it into pieces."
                 )
-            if image.format == "TIFF" and _is_stack(image):
-                raise InputError(f"{path} is a stack of pictures. Save each page as a file of its own.")
-            ImageOps.exif_transpose(image, in_place=True)
-            if not image.mode.startswith("I") and image.mode != "F":
-                return np.asarray(_opaque(image).convert("RGB" if colour else "L"), np.float32) / 255
-            grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
+            yield image
     except InputError:
         raise
     except UnidentifiedImageError as error:
         raise InputError(f"{path} cannot be read as an image. Replace or remove it.") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} is past the limit of {limits.MASK_SIDE} pixels a side. Cut it up.") from error
+    except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Image.Image, bool]]:
+    """The picture, upright, and whether its compression changes values."""
+    with _header(path) as image:
+        if image.format == "TIFF" and _is_stack(image):
+            raise InputError(f"{path} is a stack of pictures. Save each page as a file of its own.")
+        lossy = image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
+        ImageOps.exif_transpose(image, in_place=True)
+        yield image, lossy
+
+
+def image_shape(path: Path) -> tuple[int, ...]:
+    """Its height and width when upright."""
+    with _header(path) as image:
+        # Pillow gives a TIFF's size upright already, and would decode a PNG to look for its orientation.
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return image.size if turned else image.size[::-1]
+
+
+def read_image(path: Path, *, colour: bool = False) -> np.ndarray:
+    """The picture as a viewer shows it, in 0..1: (height, width), or with `colour` (height, width, 3)."""
+    with opened(path) as (image, _):
+        if not image.mode.startswith("I") and image.mode != "F":
+            return np.asarray(opaque(image).convert("RGB" if colour else "L"), np.float32) / 255
+        grey = np.asarray(image, np.float32) / (1 if image.mode == "F" else 65535)
     if not 0 <= grey.min() <= grey.max() <= 1:
         raise InputError(f"{path} has values with no clear white. Save it in 8 or 16 bits, or as floats in 0..1.")
     return np.repeat(grey[..., None], 3, 2) if colour else grey
@@ -75,10 +101,8 @@ def _is_stack(image: Image.Image) -> bool:
         image.seek(0)
 
 
-def pieces(picture: np.ndarray, size: int, most: int) -> np.ndarray:
-    """Squares of that size that do not overlap, evenly spread if there are more than `most`."""
-    rows, columns = (side // size for side in picture.shape)
-    places = np.linspace(0, rows * columns - 1, min(most, rows * columns)).round().astype(int)
-    return np.stack(
-        [picture[y * size :, x * size :][:size, :size] for y, x in zip(*divmod(places, columns), strict=True)]
-    )
+def pieces(picture: np.ndarray, shape: tuple[int, ...], count: int) -> np.ndarray:
+    """That many pieces of that shape, which do not overlap and are evenly spread."""
+    (height, width), (rows, columns) = shape, np.floor_divide(picture.shape, shape)
+    places = divmod(np.linspace(0, rows * columns - 1, count).round().astype(int), columns)
+    return np.stack([picture[y * height :, x * width :][:height, :width] for y, x in zip(*places, strict=True)])

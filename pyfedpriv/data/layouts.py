@@ -19,6 +19,7 @@ import numpy as np
 
 from .. import limits
 from ..errors import InputError
+from ..seeds import digest
 from .masks import Masks
 from .raster import rasterise
 from .tiles import SAMPLES, Cells
@@ -80,6 +81,7 @@ class Library:
             raise InputError(f"{self.path}: {error.args[1][0]} contains itself. Repair that reference.") from error
         depth: dict[str, int] = {}
         shapes: dict[str, int] = {}
+        corners: dict[str, int] = {}
         for name in order:
             cell = self.cells[name]
             depth[name] = max((depth[child] + 1 for child in uses[name]), default=0)
@@ -91,6 +93,14 @@ class Library:
                     f"limits are {limits.POLYGONS_PER_CELL:,} and {limits.REFERENCE_DEPTH}: give a cell library, "
                     "not a whole chip."
                 )
+            corners[name] = sum(max(1, shape.repetition.size) * shape.size for shape in [*cell.polygons, *cell.paths])
+            corners[name] += sum(max(1, ref.repetition.size) * corners[ref.cell_name] for ref in cell.references)
+        if sum(shapes.values()) > limits.POLYGONS or max(corners.values()) > limits.CORNERS_PER_CELL:
+            raise InputError(
+                f"{self.path} flattens to {sum(shapes.values()):,} shapes, with up to {max(corners.values()):,} "
+                f"corners in a cell. The limits are {limits.POLYGONS:,} and {limits.CORNERS_PER_CELL:,}: give a cell "
+                "library, not a whole chip."
+            )
 
     def layers(self) -> dict[Layer, tuple[int, int]]:
         """For each layer, how many cells draw on it and how many shapes they draw."""
@@ -121,9 +131,11 @@ class Library:
                     boxes[name] = box
         return boxes
 
-    def draw(self, layer: Layer, boxes: dict[str, np.ndarray], size: int, limit: int | None = None) -> Drawn:
+    def draw(
+        self, layers: list[Layer], boxes: dict[str, np.ndarray], shape: tuple[int, int], limit: int | None = None
+    ) -> Drawn:
         """Masks of the cells in `boxes`. A limit takes cells spread evenly over the alphabet."""
-        drawn = self._distinct(layer, boxes, lambda box: size)
+        drawn = self._distinct(layers, boxes, lambda box: shape[::-1])
         if limit is not None and limit < len(drawn.masks):
             names = list(drawn.masks)
             drawn.masks = {name: drawn.masks[name] for name in (names[i * len(names) // limit] for i in range(limit))}
@@ -145,15 +157,18 @@ class Library:
         def samples(nanometres: float) -> int:
             return max(1, round(nanometres * SAMPLES / nm_per_pixel))
 
-        return self._distinct(layer, boxes, lambda box: (samples(1000 * (box[1, 0] - box[0, 0])), samples(height)))
+        return self._distinct([layer], boxes, lambda box: (samples(1000 * (box[1, 0] - box[0, 0])), samples(height)))
 
     def _distinct(
-        self, layer: Layer, boxes: dict[str, np.ndarray], size: Callable[[np.ndarray], int | tuple[int, int]]
+        self, layers: list[Layer], boxes: dict[str, np.ndarray], size: Callable[[np.ndarray], tuple[int, int]]
     ) -> Drawn:
+        """Several layers make a label map, in which a later one covers those before it."""
         drawn, seen = Drawn(), set()
         for name, box in boxes.items():
-            mask = rasterise(_outlines(self.cells[name], layer), box, size(box))
-            key = mask.shape, np.packbits(mask).tobytes()
+            mask, *upper = (rasterise(_outlines(self.cells[name], layer), box, size(box)) for layer in layers)
+            for label, cover in enumerate(upper, 2):
+                mask = np.where(cover, np.uint8(label), mask)
+            key = digest(mask)
             if not mask.any():
                 drawn.empty += 1
             elif key in seen:

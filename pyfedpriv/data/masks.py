@@ -1,9 +1,12 @@
 """Folders of masks: the priors, and what clients hold."""
 
+import math
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import cv2
 import numpy as np
@@ -12,12 +15,13 @@ from .. import limits
 from ..errors import InputError
 from ..seeds import digest, stream
 from . import tiles
-from .images import image_files, read_image, subfolders
+from .images import image_files, image_shape, subfolders
+from .mask_files import mask_bytes, read_mask
 
 
 @dataclass(frozen=True)
 class Masks:
-    """Named boolean masks of one size. If they are tiles, `cells` holds what they were laid from."""
+    """Named masks of one size, boolean or maps of labels. If they are tiles, `cells` holds what they were laid from."""
 
     names: tuple[str, ...]
     pixels: np.ndarray
@@ -45,10 +49,8 @@ class Masks:
     def resized(self, size: int | None) -> "Masks":
         if size is None or self.shape == (size, size):
             return self
-        covers = [
-            cv2.resize(mask.astype(np.float32), (size, size), interpolation=cv2.INTER_AREA) for mask in self.pixels
-        ]
-        return Masks(self.names, np.stack(covers) >= 0.5, self.cells)
+        shrink = partial(cv2.resize, dsize=(size, size), interpolation=cv2.INTER_AREA)
+        return Masks(self.names, np.stack([resampled(mask, shrink) for mask in self.pixels]), self.cells)
 
     @property
     def distinct_cells(self) -> int:
@@ -59,11 +61,22 @@ class Masks:
         source = (self.cells or self).shuffled(seed, purpose)
         hands = [source[len(source) * i // parts : len(source) * (i + 1) // parts] for i in range(parts)]
         count, generator = -(-len(self) // parts), stream(seed, purpose, "tiles")
-        return [hand if isinstance(hand, Masks) else tiled(hand, count, self.shape[0], generator) for hand in hands]
+        return [hand if isinstance(hand, Masks) else tiled(hand, count, self.shape, generator) for hand in hands]
 
 
-def tiled(cells: tiles.Cells, count: int, size: int, generator: np.random.Generator) -> Masks:
-    return Masks(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, size, generator), cells)
+def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """`move` interpolates a picture. Each pixel takes the label that covers most of it, the higher one at a tie."""
+    top = int(mask.max())
+    covers = [move((mask == label).astype(np.float32)) for label in range(top, 0, -1)] or [move(np.float32(1) * mask)]
+    return (max(top, 1) - np.argmax([*covers, 1 - np.sum(covers, 0)], 0)).astype(mask.dtype)
+
+
+def highest_label(groups: Iterable[Masks]) -> int:
+    return max(int(masks.pixels.max(initial=1)) for masks in groups)
+
+
+def tiled(cells: tiles.Cells, count: int, shape: tuple[int, ...], generator: np.random.Generator) -> Masks:
+    return Masks(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, shape, generator), cells)
 
 
 Priors = dict[str, Masks]
@@ -86,27 +99,36 @@ def require_one_size(shapes: dict[Path, tuple[int, ...]]) -> None:
             )
 
 
-def read_mask(path: Path) -> np.ndarray:
-    grey = read_image(path, colour=True).max(2)
-    if grey.max() < 0.1 and len(np.unique(grey)) > 2 and path.suffix.lower() not in (".jpg", ".jpeg"):
-        raise InputError(f"{path} looks like a map of several labels. A mask has two values: save one for each class.")
-    # 0/1, 0/255 and 16-bit masks, and the soft edges of JPEG, all split at half of their brightest value.
-    return grey > grey.max() / 2
-
-
-def read_masks(folder: Path) -> Masks:
-    paths = image_files(folder)
-    if not paths:
-        raise InputError(f"{folder} holds no masks. Put PNG masks in it (`pyfedpriv cells` draws them), or remove it.")
-    if len(paths) > limits.MASKS_PER_CLASS or len(paths) * read_mask(paths[0]).size > limits.MASK_PIXELS:
+def require_room(folder: Path, count: int, pixels: int) -> None:
+    if count > limits.MASKS_PER_CLASS or pixels > limits.MASK_PIXELS:
         raise InputError(
-            f"{folder} is past the limit of {limits.MASKS_PER_CLASS:,} masks or {limits.MASK_PIXELS:,} pixels. "
-            "Keep fewer masks in it."
+            f"{folder} is past the limit of {limits.MASKS_PER_CLASS:,} masks a class or {limits.MASK_PIXELS:,} pixels "
+            "in all. Keep fewer or smaller pictures in it."
         )
+
+
+def _listed(root: Path, folders: list[Path]) -> list[list[Path]]:
+    """Each folder's masks, once their number and their headers have passed."""
+    listed = [image_files(folder) for folder in folders]
+    for folder, paths in zip(folders, listed, strict=True):
+        if not paths:
+            raise InputError(
+                f"{folder} holds no masks. Put PNG masks in it (`pyfedpriv cells` draws them), or remove it."
+            )
+    require_room(root, max(map(len, listed)), sum(len(paths) * math.prod(image_shape(paths[0])) for paths in listed))
+    require_one_size({path: image_shape(path) for paths in listed for path in paths})
+    return listed
+
+
+def _read(folder: Path, paths: list[Path]) -> Masks:
     masks = {path: read_mask(path) for path in paths}
     require_one_size({path: mask.shape for path, mask in masks.items()})
     cells = tiles.read_cells(folder / tiles.FILE) if (folder / tiles.FILE).exists() else None
-    return Masks(tuple(path.stem for path in paths), np.stack(list(masks.values())), cells)
+    return Masks(tuple(unquote(path.stem) for path in paths), np.stack(list(masks.values())), cells)
+
+
+def read_masks(folder: Path) -> Masks:
+    return _read(folder, *_listed(folder, [folder]))
 
 
 def read_priors(folder: str | Path) -> Priors:
@@ -118,12 +140,16 @@ def read_priors(folder: str | Path) -> Priors:
             f"{folder} holds {len(classes)} class folder{'' if len(classes) == 1 else 's'}, and the attack compares "
             "at least two. Give a folder like the one `pyfedpriv cells` writes: scll/metal/, scll/diffusion/."
         )
-    priors = {path.name: read_masks(path) for path in classes}
-    require_one_size({path: priors[path.name].shape for path in classes})
-    for name, masks in priors.items():
-        for cell, mask in zip(masks.names, masks.pixels, strict=True):
+    if len(classes) > limits.PRIOR_CLASSES:
+        raise InputError(
+            f"{folder} holds {len(classes)} classes, past the limit of {limits.PRIOR_CLASSES}. Keep fewer."
+        )
+    priors = {}
+    for own, paths in zip(classes, _listed(folder, classes), strict=True):
+        priors[own.name] = _read(own, paths)
+        for path, mask in zip(paths, priors[own.name].pixels, strict=True):
             if not mask.any():
-                raise InputError(f"The prior {folder / name / cell} is blank, so it has no Dice score. Remove it.")
+                raise InputError(f"The prior {path} is blank, so it has no Dice score. Remove it.")
     return priors
 
 
@@ -138,6 +164,6 @@ def file_name(cell: str) -> str:
 def write_masks(masks: Masks, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, mask in zip(masks.names, masks.pixels, strict=True):
-        (folder / file_name(name)).write_bytes(cv2.imencode(".png", mask.astype(np.uint8) * 255)[1].tobytes())
+        (folder / file_name(name)).write_bytes(mask_bytes(mask))
     if masks.cells:
         (folder / tiles.FILE).write_bytes(tiles.cells_bytes(masks.cells))

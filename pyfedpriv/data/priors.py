@@ -8,7 +8,8 @@ from ..errors import InputError
 from ..outputs import staged
 from . import tiles
 from .images import image_files, subfolders
-from .masks import Priors, file_name, read_mask, size_text, write_masks
+from .mask_files import read_mask
+from .masks import Priors, file_name, size_text, write_masks
 
 
 def check_class_name(name: str) -> None:
@@ -32,7 +33,7 @@ def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:
             if kept is not None and (found := read_mask(kept).shape) != shape:
                 raise InputError(
                     f"{kept} is {size_text(found)} pixels and the new masks are {size_text(shape)}. "
-                    f"Priors share one size: give --size {found[0]}, or another --out."
+                    f"Priors share one size: give --size {size_text(found)}, or another --out."
                 )
         for name, masks in priors.items():
             old = image_files(folder / name) if (folder / name).is_dir() else []

@@ -39,26 +39,25 @@ class Cells:
         """In an order that depends on the pictures and not on their names."""
         return self[sorted(range(len(self)), key=lambda i: digest(seed, purpose, self.pictures[i]))]
 
-    def lay(self, count: int, size: int, generator: np.random.Generator, scale: float = 1) -> np.ndarray:
+    def lay(self, count: int, shape: tuple[int, ...], generator: np.random.Generator, scale: float = 1) -> np.ndarray:
         """Tiles of random cells, none of them blank. A scale of 2 shows twice the width at the same size."""
-        span = round(self.span * scale)
+        spans = [round(self.span * scale * side / shape[1]) for side in shape]
         tiles = []
         for _ in range(100 * count):
-            tile = (
-                cv2.resize(self._field(span, generator.spawn(1)[0]), (size, size), interpolation=cv2.INTER_AREA) >= 128
-            )
+            field = self._field(spans[0], spans[1], generator.spawn(1)[0])
+            tile = cv2.resize(field, shape[::-1], interpolation=cv2.INTER_AREA) >= 128
             if tile.any():
                 tiles.append(tile)
             if len(tiles) == count:
                 return np.stack(tiles)
         raise InputError("The tiles come out blank, as the shapes are finer than a pixel. Lower --nm-per-pixel.")
 
-    def _field(self, span: int, generator: np.random.Generator) -> np.ndarray:
+    def _field(self, tall: int, span: int, generator: np.random.Generator) -> np.ndarray:
         """Each row has a stream of its own, so that a smaller span shows a corner of the same chip."""
         height = len(self.pictures[0])
         top = int(generator.integers(2 * height))
         rows = []
-        for index in range(top // height, (top + span - 1) // height + 1):
+        for index in range(top // height, (top + tall - 1) // height + 1):
             row: list[np.ndarray] = []
             width, own = 0, generator.spawn(1)[0]
             while width < span:
@@ -66,7 +65,7 @@ class Cells:
                 row.append(cell if row else cell[:, own.integers(cell.shape[1]) :])
                 width += row[-1].shape[1]
             rows.append(np.hstack(row)[:: -1 if index % 2 else 1, :span])
-        return np.vstack(rows)[top % height :][:span].astype(np.uint8) * 255
+        return np.vstack(rows)[top % height :][:tall].astype(np.uint8) * 255
 
 
 def cells_bytes(cells: Cells) -> bytes:

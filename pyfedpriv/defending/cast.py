@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from ..attacks.unmixing.checkpoint import check_priors
+from ..data.holdings import Holding
 from ..data.masks import Priors, require_one_size
 from ..errors import InputError
-from ..federated.simulation import Holding
 from ..scoring.metrics import held_classes
 from ..scoring.truth import Held
 from ..seeds import stream

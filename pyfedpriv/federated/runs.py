@@ -8,26 +8,27 @@ from typing import Any
 
 from torch import nn
 
+from ..data.masks import size_text
 from ..errors import InputError
 from ..models import build_segmenter
 from ..outputs import json_bytes, read_versioned
 from ..scoring.truth import Held
-from ..settings import Network
-from ..task import Task
+from ..settings import Interface, Network
+from ..settings.interface import names_code
 from ..update import Update, listing, read_checkpoint, write_checkpoint
 from .loop import rounded_like
 from .simulation import Simulated
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_TRUTH = "truth.json"
+TRUTH = "truth.json"
 _FINAL = "final.safetensors"
 
 
 class RunWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._updates: list[dict[str, Any]] = []
+        self.updates: list[dict[str, Any]] = []
         self._own: list[dict[str, Any]] = []
 
     def remember(self, update: Update, weight: float) -> None:
@@ -37,37 +38,39 @@ class RunWriter:
         write_checkpoint(update.sent, self._folder / name)
         self._own.append({"round": update.round, "client": update.clients[0], "weight": weight, "sent": name})
 
+    @staticmethod
+    def round_folder(round: int | None) -> str:
+        return f"round-{round:04}"
+
     def add(self, update: Update) -> None:
-        name, who = f"round-{update.round:04}", "mean" if len(update.clients) > 1 else f"client-{update.clients[0]}"
+        name, who = self.round_folder(update.round), "mean" if update.clients[1:] else f"client-{update.clients[0]}"
         before, sent = f"{name}/before.safetensors", f"{name}/{who}.safetensors"
         if not (self._folder / name).exists():
             (self._folder / name).mkdir()
+            self._start = update.before
             write_checkpoint(update.before, self._folder / before)
+        elif update.before is not self._start and not all(v.equal(self._start[k]) for k, v in update.before.items()):
+            write_checkpoint(update.before, self._folder / (before := f"{name}/before-{who}.safetensors"))
         write_checkpoint(update.sent, self._folder / sent)
-        self._updates.append(
-            {
-                "round": update.round,
-                "clients": update.clients,
-                "defence": update.defence,
-                "before": before,
-                "sent": sent,
-            }
-        )
+        about = {"round": update.round, "clients": update.clients, "defence": update.defence}
+        self.updates.append(about | {"before": before, "sent": sent})
+
+    def write_manifest(self, **about: Any) -> None:
+        unknown = dict.fromkeys(["network", "image_shape", "interface", "final", "privacy"])
+        manifest = {"format": FORMAT, **unknown, **about, "updates": self.updates, "own": self._own}
+        (self._folder / MANIFEST).write_bytes(json_bytes(manifest))
 
     def finish(self, simulated: Simulated, network: Network | None) -> None:
         """`network` is None for a model of the user's own."""
         write_checkpoint(simulated.final, self._folder / _FINAL)
-        (self._folder / _TRUTH).write_bytes(json_bytes({"format": FORMAT, **dataclasses.asdict(simulated.truth)}))
-        manifest = {
-            "format": FORMAT,
-            "network": network and network.flat(),
-            "image_shape": simulated.task.image_shape,
-            "final": _FINAL,
-            "updates": self._updates,
-            "own": self._own,
-            "privacy": simulated.privacy,
-        }
-        (self._folder / MANIFEST).write_bytes(json_bytes(manifest))
+        (self._folder / TRUTH).write_bytes(json_bytes({"format": FORMAT, **dataclasses.asdict(simulated.truth)}))
+        self.write_manifest(
+            network=network and network.flat(),
+            image_shape=simulated.task.image_shape,
+            interface=simulated.task.about,
+            final=_FINAL,
+            privacy=simulated.privacy,
+        )
 
 
 @contextmanager
@@ -84,24 +87,39 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / MANIFEST).is_file():
-            raise InputError(f"{folder} has no {MANIFEST}. Give a folder that `pyfedpriv simulate` finished writing.")
+            raise InputError(f"{folder} has no {MANIFEST}. Give a folder that `pyfedpriv simulate` or Flower wrote.")
         manifest = read_versioned(folder / MANIFEST, FORMAT)
         with _intact(folder / MANIFEST):
             self.network = None if manifest["network"] is None else Network(**manifest["network"])
-            self.image_shape = tuple(map(int, manifest["image_shape"]))
+            self.image_shape = manifest["image_shape"] and tuple(map(int, manifest["image_shape"]))
+            self._interface = Interface().updated(manifest.get("interface") or {})
             self._updates = {
                 (int(entry["round"]), client): entry for entry in manifest["updates"] for client in entry["clients"]
             }
             self._own = {(int(entry["round"]), entry["client"]): entry for entry in manifest.get("own", [])}
             self.last_round = max(number for number, _ in self._updates)
 
-    def task(self, model: nn.Module | None = None) -> Task:
-        """A run folder never names code to run, so a model of the user's own has to be given again."""
-        if model is None and self.network is not None:
-            model = build_segmenter(self.network)
-        if model is None:
+    def model(self, given: nn.Module | None = None) -> nn.Module:
+        """A run folder never runs code, so a model of the user's own has to be given again."""
+        if given is not None:
+            return given
+        if self.network is None:
             raise InputError(f"{self.folder} was trained with a model of your own. Name it again with --model.")
-        return Task(model, self.image_shape)
+        return build_segmenter(self.network)
+
+    def interface(self, given: Interface) -> Interface:
+        """How the model was fed and scored, except where that is given."""
+        if names_code(self._interface.loss) and given.loss is None:
+            raise InputError(f"{self.folder} was trained with a loss of your own. Name it again with --loss.")
+        return self._interface.updated({name: value for name, value in given.flat().items() if value is not None})
+
+    def check_size(self, shape: tuple[int, ...]) -> None:
+        if self.image_shape and self.image_shape[1:] != shape:
+            size = size_text(self.image_shape)
+            raise InputError(
+                f"The priors are {size_text(shape)} pixels, but the model was trained on {size}. Give priors of that "
+                f"size: draw them with `cells --size {size}`."
+            )
 
     def rounds(self, client: int, last: int | None = None, count: int = 1) -> list[int]:
         """The client's `count` rounds up to `last`, the latest first."""
@@ -148,8 +166,8 @@ class Run:
 
     def held(self, clients: tuple[int, ...]) -> list[Held] | None:
         """What those clients held, unless the truth was taken away."""
-        if not (self.folder / _TRUTH).exists():
+        if not (self.folder / TRUTH).exists():
             return None
-        truth = read_versioned(self.folder / _TRUTH, FORMAT)
-        with _intact(self.folder / _TRUTH):
+        truth = read_versioned(self.folder / TRUTH, FORMAT)
+        with _intact(self.folder / TRUTH):
             return [Held(**truth["clients"][client]) for client in clients]

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from ..checkpoints.matching import load_state
-from ..data.images import image_files, pieces, read_image
-from ..data.masks import Masks, Priors, read_masks, require_one_size, size_text
+from ..data.holdings import Holding
+from ..data.masks import Priors, highest_label, require_one_size
 from ..data.sem import render
 from ..errors import InputError
 from ..models import build_segmenter
+from ..models.checking import check_segmenter
+from ..models.tasks import build_task
 from ..mpc.local import local_mean
 from ..mpc.shares import check_company
 from ..progress import Progress, silent
@@ -24,52 +26,11 @@ from ..scoring.truth import Held, Truth
 from ..seeds import stream
 from ..settings import Network, Simulation
 from ..settings.defences import Defence, SecureMean
-from ..task import Task, check_segmenter
+from ..task import Task
 from ..update import State, Update
 from .local import Client
 from .loop import Federation, plain_mean
 from .private import privacy_spent
-
-_MOST_PIECES = 2000  # From one folder.
-
-
-@dataclass(frozen=True)
-class Holding:
-    """A client's data. Without images, they are rendered from the masks."""
-
-    label: str
-    masks: Masks
-    images: np.ndarray | None = None
-    source: str | None = None
-
-
-def read_holding(folder: Path, size: int | None = None) -> Holding:
-    """A folder of masks, or one with `images/` and `masks/` paired by name. Its class is the folder's name.
-
-    Real images larger than `size` are cut into pieces, since shrinking them would change their scale.
-    """
-    label = folder.absolute().name if folder.name != ".." else folder.resolve().name
-    if not (folder / "images").is_dir() and not (folder / "masks").is_dir():
-        return Holding(label, read_masks(folder), source=str(folder))
-    masks, files = read_masks(folder / "masks"), image_files(folder / "images")
-    paths = {path.stem: path for path in files}
-    if len(paths) < len(files) or len(set(masks.names)) < len(masks):
-        raise InputError(f"{folder} has files that differ only in their ending, so pairs are ambiguous. Keep one each.")
-    if alone := sorted(set(paths) ^ set(masks.names)):
-        raise InputError(f"{alone[0]} is in only one of {folder / 'images'} and {folder / 'masks'}. Add its partner.")
-    if size is not None and min(masks.shape) < size:
-        raise InputError(
-            f"{folder} has images of {size_text(masks.shape)} pixels, too small to cut {size} from. Lower size."
-        )
-    images, each = [], -(-_MOST_PIECES // len(masks))
-    for name in masks.names:
-        image = read_image(paths[name])
-        require_one_size({folder / "masks": masks.shape, paths[name]: image.shape})
-        images.append(image[None] if size is None else pieces(image, size, each))
-    if size is not None and masks.shape != (size, size):
-        names = tuple(f"{name}#{index}" for name in masks.names for index in range(len(images[0])))
-        masks = Masks(names, np.concatenate([pieces(mask, size, each) for mask in masks.pixels]))
-    return Holding(label, masks, np.concatenate(images), str(folder))
 
 
 def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
@@ -144,11 +105,12 @@ def simulate(
     Under secure aggregation it gets only their mean. `remember` then gets what each client knows besides: its own
     update, and its weight in that mean.
     """
+    labels, training = highest_label(holding.masks for holding in holdings), settings.training
     holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
     require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})
     model = build_segmenter(settings.network, seed) if model is None else copy.deepcopy(model)
-    task, training = Task(model.to(device), (1, *holdings[0].masks.shape)), settings.training
-    check_segmenter(task)
+    task = build_task(model.to(device, torch.float32), holdings[0].masks.shape, labels, settings.interface)
+    check_segmenter(task, labels)
     clients, samples = [_as_client(each, device) for each in holdings], [len(each.masks) for each in holdings]
     if secure := bool(Defence.parse(training.defence).find(SecureMean)):
         check_company(len(clients))

@@ -3,21 +3,29 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ..checkpoints.files import read_tensors
 from ..errors import InputError
 from ..federated.loop import Aggregator, rounded_like
-from ..update import State, check_state, listing, read_checkpoint
+from ..update import State, check_state, listing
 from .shares import LARGEST
+
+
+def _named(path: Path) -> State:
+    found = read_tensors(path)
+    if isinstance(found, list):
+        raise InputError(f"{path} lists arrays without names, and the mean is saved by name. Save a state dict.")
+    return {name: value.detach() for name, value in found.items()}
 
 
 def mean_of_files(paths: Sequence[Path], weights: Sequence[int], aggregate: Aggregator) -> State:
     """In the files' own types. Memory holds the first file and one other, however many there are."""
-    first = read_checkpoint(paths[0])
+    first = _named(paths[0])
     if not first or any(value.is_complex() for value in first.values()):
         raise InputError(f"{paths[0]} holds {'complex' if first else 'no'} tensors. Give checkpoints of real weights.")
 
     def states() -> Iterator[State]:
         for path in paths:
-            state = read_checkpoint(path)
+            state = _named(path)
             check_state(state, first, str(path), other=str(paths[0]))
             if types := [
                 f"{k} is {v.dtype}, not {first[k].dtype}" for k, v in state.items() if v.dtype != first[k].dtype

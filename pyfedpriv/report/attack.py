@@ -1,6 +1,7 @@
 """The files that an attack leaves."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -10,15 +11,14 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from ..attacks.inversion import Reconstruction
 from ..attacks.unmixing.checkpoint import Unmixed
-from ..outputs import json_bytes
+from ..outputs import json_bytes, staged
 from ..scoring.result import Result
 from .figures import drawing, png
 from .page import page
 
 _COLUMNS = 8
 _CLASSES = 12
-PICTURES = ("reconstructions.png", "scores.png")
-"""Written only where priors were inverted."""
+_PICTURES = ("reconstructions.png", "scores.png")
 
 
 def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]:
@@ -27,7 +27,7 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
         if result.unmixed:
             figures["calibration"] = _calibration(result.unmixed)
         if found := result.reconstruction:
-            files |= zip(PICTURES, map(png, (_reconstructions(result, found), _scores(result, found))), strict=True)
+            files |= zip(_PICTURES, map(png, (_reconstructions(result, found), _scores(result, found))), strict=True)
             figures["dice"] = _alone(_dice, result, found)
             if result.metrics:
                 figures["roc"] = _alone(_roc, result.members, found.scores)
@@ -35,6 +35,20 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
             figures["cells"] = _alone(_roc, result.cell_members, result.cells.scores)
         drawn = {name: png(figure, dpi=160) for name, figure in figures.items()}
     return files | {"report.html": page(result, drawn, command)}
+
+
+def write_report(result: Result, folder: str | Path, *, force: bool = False) -> None:
+    """Write `report.html` and `result.json` as `pyfedpriv attack` does. Only `force` replaces an earlier result."""
+    with staged(Path(folder), marker="result.json", force=force) as stage:
+        for name, data in attack_files(result).items():
+            (stage / name).write_bytes(data)
+    drop_old_pictures(result, Path(folder))
+
+
+def drop_old_pictures(result: Result, folder: Path) -> None:
+    """Those of a result that this one replaced."""
+    for name in () if result.reconstruction else _PICTURES:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _label(name: str) -> str:

@@ -28,6 +28,7 @@ class Result:
     update: dict[str, Any] = field(default_factory=dict)
     held: list[str] | None = None
     held_masks: list[str] | None = None
+    notes: list[str] = field(default_factory=list)
 
     def beside(self, held: list[Held] | None, priors: Priors) -> "Result":
         """With the truth of a run folder, if it has any."""
@@ -80,7 +81,7 @@ class Result:
             "format": FORMAT,
             "method": self.settings["method"],
             "summary": self.summary,
-            "warnings": [ONE_LIBRARY],
+            "warnings": [ONE_LIBRARY, *self.notes],
             "classes": {name: self._class(name) for name in self.verdicts},
             "unmixing": self._unmixing(),
             "threshold": found and float(found.scores.mean()),

@@ -37,6 +37,8 @@ def decide(scores: dict[str, np.ndarray], resemblance: dict[str, float], tried: 
 
 def objection(found: Unmixed) -> str | None:
     """Why no share of this update should be trusted."""
+    if found.uphill:
+        return "the update raises the loss, so before and after look swapped, or a difference has the wrong sign"
     if (misfit := min(found.calibrated.misfits.values())) > WORST_MISFIT:
         how = "no mixture of these classes comes near it" if misfit > 100 else f"{misfit:.0f} times as badly"
         return f"the priors explain the update badly ({how}{'' if misfit > 100 else ' as a simulated one'})"

@@ -3,6 +3,7 @@
 from .base import Settings, value_type
 from .classification import Fleet, Leak
 from .defending import Trial
+from .interface import Interface
 from .secure import Secure
 from .segmentation import (
     PRESETS,
@@ -24,6 +25,7 @@ __all__ = [
     "Experiment",
     "Fleet",
     "Imaging",
+    "Interface",
     "Inversion",
     "Leak",
     "Network",

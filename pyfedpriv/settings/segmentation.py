@@ -1,13 +1,14 @@
 """Settings of a simulated federation of segmenters, and of the attack on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from .. import limits
 from ..errors import InputError
 from .base import Settings, setting
 from .defences import defence_setting, tidied
+from .interface import Interface
 
 TUNED = ("lambda_dummy", "blur", "morphology")
 
@@ -53,12 +54,14 @@ class Simulation(Settings):
     images: int = setting(50, "Most images that one client holds.", low=1)
     size: int | None = setting(
         None,
-        "Resize masks to this many pixels a side, and cut real images into such pieces.",
+        "Resize masks to this many pixels a side, and cut real images into such pieces. Without it, those over 1024 "
+        "are cut to 64.",
         low=8,
         high=limits.MASK_SIDE,
     )
     imaging: Imaging = Imaging()
     network: Network = Network()
+    interface: Interface = field(default_factory=Interface)
     training: Training = Training()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from pyfedpriv import InputError, Observer, Task, Unmixing, Update
 from pyfedpriv.attacks.unmixing import checkpoint
 from pyfedpriv.attacks.unmixing.calibration import Reading, calibrate
-from pyfedpriv.attacks.unmixing.conditions import STARTS, Conditions, search
+from pyfedpriv.attacks.unmixing.conditions import Conditions, search
 from pyfedpriv.attacks.unmixing.mixture import _RIDGE, Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe
 from pyfedpriv.data.sem import render
@@ -87,10 +87,10 @@ def test_the_regression_is_generalised_least_squares():
     assert left[0, 0] == pytest.approx(rest @ precision @ rest, rel=1e-3)
 
 
-@pytest.mark.parametrize("goal", [STARTS[0], Conditions(True, -3, 2, 1, -4, 3)])
+@pytest.mark.parametrize("goal", [Conditions(), Conditions(True, -3, 2, 1, -4, 3)])
 def test_the_search_walks_to_the_least_misfit(goal):
     def misfit(conditions):
-        return 1 + np.abs(np.subtract(dataclasses.astuple(conditions), dataclasses.astuple(goal))).sum()
+        return 1 + np.abs(np.subtract(dataclasses.astuple(conditions)[:-1], dataclasses.astuple(goal)[:-1])).sum()
 
     assert search(misfit, tiles=True) == goal
 

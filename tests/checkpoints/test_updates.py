@@ -78,7 +78,7 @@ SAVERS = {
     "opacus.pt": with_torch(lambda s: {"module_state_dict": renamed(s, "_module.{}")}),
     "lightning.ckpt": with_torch(lightning),
     "double.pt": with_torch(lambda s: {k: v.double() for k, v in s.items()}),
-    "averaged counters.pt": with_torch(lambda s: counters(s, lambda count: count - 1e-4)),
+    "averaged counters.pt": with_torch(lambda s: counters(s, lambda count: count + 0.7)),
     "vector counters.pt": with_torch(lambda s: counters(s, lambda count: count[None].float())),
     "list.pt": with_torch(lambda s: list(s.values())),
     "flower.npz": lambda state, path: np.savez(path, *(value.numpy() for value in state.values())),
@@ -102,7 +102,7 @@ def test_each_way_of_saving_gives_the_clean_update(round, name):
 def read(model, before, other, form="after"):
     torch.save(before, "a.pt")
     torch.save(other, "b.pt")
-    return read_update(model, Path("a.pt"), Path("b.pt"), form)
+    return read_update(model, Path("a.pt"), **{form: Path("b.pt")})
 
 
 def test_a_wrapped_model_takes_bare_checkpoints(round):

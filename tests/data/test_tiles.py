@@ -13,7 +13,7 @@ def railed(widths):
 
 @pytest.mark.parametrize(("scale", "period"), [(1, 32), (2, 16)])
 def test_rows_abut_and_are_mirrored(scale, period):
-    for tile in railed([5, 9, 30]).lay(5, 64, np.random.default_rng(0), scale):
+    for tile in railed([5, 9, 30]).lay(5, (64, 64), np.random.default_rng(0), scale):
         assert (tile == tile[:, :1]).all()
         assert np.array_equal(tile[period:], tile[:-period])
         # Two rails meet, so there is one band where unmirrored rows would have two.
@@ -21,7 +21,7 @@ def test_rows_abut_and_are_mirrored(scale, period):
 
 
 def test_parts_of_a_class_share_no_cell():
-    masks = tiled(railed(range(4, 13)), 10, 16, np.random.default_rng(0))
+    masks = tiled(railed(range(4, 13)), 10, (16, 16), np.random.default_rng(0))
     parts = masks.dealt(2, 0, "test")
     assert [(len(part), len(part.cells)) for part in parts] == [(5, 4), (5, 5)]
     assert sorted(parts[0].cells.names + parts[1].cells.names) == sorted(masks.cells.names)

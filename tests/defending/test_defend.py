@@ -10,13 +10,14 @@ from safetensors.torch import load_file
 
 from pyfedpriv import InputError, Observer, Unmixing
 from pyfedpriv.attacks.adapted.evidence import _DRIFT, _UNSEEN_SPREAD, _Regression
+from pyfedpriv.data.holdings import Holding
 from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.defending.cast import cast_roles
 from pyfedpriv.defending.ladder import ladder
 from pyfedpriv.experiment import as_noise, train_clients
 from pyfedpriv.federated.runs import Run
-from pyfedpriv.federated.simulation import Holding, split_classes
+from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.models import build_segmenter
 from pyfedpriv.settings import Network, Simulation
 from pyfedpriv.sweep import executors
@@ -68,7 +69,7 @@ def test_a_secure_run_shows_only_the_mean_but_each_of_two_clients_learns_the_oth
     cli("simulate", *folders, *FLAGS, "--out", "plain")
     cli("simulate", *folders, *FLAGS, "--defence", "secure", "--out", "secure")
     plain, secure = Run(Path("plain")), Run(Path("secure"))
-    mean = secure.update(model := secure.task().model)
+    mean = secure.update(model := secure.model())
     assert (mean.clients, mean.defence) == ((0, 1), "secure")
     torch.testing.assert_close(mean.sent, load_file("plain/final.safetensors"))
     torch.testing.assert_close(secure.less_own(mean, 0).sent, plain.update(model, 1).sent)

@@ -7,10 +7,11 @@ from PIL import Image
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Task
+from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.federated.guidance import combined, explore, normalised
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.federated.loop import Federation, plain_mean
-from pyfedpriv.federated.simulation import read_holding, split_classes
+from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.models import build_classifier
 from pyfedpriv.models.segmenters import UNet
 from pyfedpriv.settings import Training

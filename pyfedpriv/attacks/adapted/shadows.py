@@ -1,6 +1,5 @@
 """Updates simulated from the priors, and passed through the client's own defence."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -48,8 +47,7 @@ class Shadows:
         adaptive: bool | None = None,
     ) -> None:
         """`shape` is the batches for each fold and class, and the images in each."""
-        self._task = dataclasses.replace(task, model=copy.deepcopy(task.model).train())
-        self._task.model.load_state_dict(before := updates[0].before)
+        self._task, before = dataclasses.replace(task, model=updates[0].as_trained(task.model)), updates[0].before
         self._state = self._task.model.state_dict(keep_vars=True)
         self._buffers = {name: value.clone() for name, value in self._task.model.named_buffers() if name in before}
         self.payload = Payload(self._task.model, defence := Defence.parse(updates[0].defence))

@@ -7,7 +7,7 @@ from itertools import cycle
 import cv2
 import numpy as np
 
-from ...data.masks import Masks
+from ...data.masks import Masks, resampled
 from ...seeds import stream
 from .conditions import Conditions
 from .probe import BATCH, Probe, Traces, joined
@@ -38,7 +38,7 @@ class _Source:
 
     def __call__(self, conditions: Conditions) -> np.ndarray:
         if cells := self._masks.cells:
-            return cells.lay(1, self._masks.shape[0], self._generator, conditions.values()["scale"])[0]
+            return cells.lay(1, self._masks.shape, self._generator, conditions.values()["scale"])[0]
         return next(self._turns)
 
 
@@ -50,7 +50,7 @@ def _decoy(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     bend = cv2.resize(generator.normal(0, 0.07, (5, 5, 2)), (width, height), interpolation=cv2.INTER_CUBIC)
     places = np.indices((width, height)).T @ turn + (bend + generator.random(2)) * (width, height)
     x, y = places.astype(np.float32).transpose(2, 0, 1)
-    return cv2.remap(mask.astype(np.float32), x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT) >= 0.5
+    return resampled(mask, lambda cover: cv2.remap(cover, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
 
 
 def sketch(probe: Probe, classes: list[Masks], conditions: Conditions, seed: int) -> Bank:

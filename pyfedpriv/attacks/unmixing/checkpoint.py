@@ -1,14 +1,14 @@
 """Unmixing the updates that start from one checkpoint. They share everything that is simulated."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import count
 
 import numpy as np
 import torch
 
 from ... import limits
-from ...data.masks import Masks, Priors
+from ...data.masks import Masks, Priors, highest_label
 from ...errors import InputError
 from ...progress import Progress, silent
 from ...seeds import digest
@@ -19,8 +19,10 @@ from .bank import FOLDS, LEAST_PRIORS, Bank, simulate, sketch
 from .calibration import Calibrated, Estimate, Reading, calibrate
 from .cells import cell_bank, cell_parts
 from .channels import Channel, StatisticsChannel, is_adaptive, weights_channel
-from .conditions import STARTS, Conditions, search
+from .conditions import Conditions, search, starts
 from .probe import Probe
+
+_GOOD_FIT = 0.9  # The part of an update that is left. Of noise, it is over 0.99.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Unmixed:
     residual: float | None
     defence: str | None
     rounds: int = 1
+    uphill: bool = False
 
     @property
     def estimates(self) -> dict[str, Estimate]:
@@ -92,6 +95,7 @@ class Checkpoint:
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
         self._classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
         self._tiles = any(masks.cells for masks in self._classes)
+        self._labels = highest_label(self._classes)
         self.folds = [masks.dealt(FOLDS, seed, "folds") for masks in self._classes]
         # A sketch takes 0.7 MB for each class, and a regression 13.
         self._sketch = lru_cache(max(16, 384 // len(priors)))(self._new_sketch)
@@ -135,15 +139,19 @@ class Checkpoint:
     def fit_conditions(self, update: Update) -> tuple[Conditions, bool]:
         """The pictures that explain the update best, and whether its optimiser was Adam or one like it."""
         fall = self.probe.read(update).weights
-        adaptive = is_adaptive(fall, torch.cat([self._sketch(start).traces.weights for start in STARTS]))
+        adaptive = is_adaptive(fall, torch.cat([self._sketch(start).traces.weights for start in starts(self._labels)]))
+        return search(cache(partial(self._misfit, fall, adaptive)), self._tiles, self._labels), adaptive
 
-        @lru_cache(None)
-        def misfit(conditions: Conditions) -> float:
-            channel = weights_channel(self._sketch(conditions), self.probe.start, adaptive)
-            amounts, left = channel.fit(fall)
-            return left / channel.length(fall) if amounts.sum() > 0 else 1.0
+    def _misfit(self, fall: torch.Tensor, adaptive: bool, conditions: Conditions) -> float:
+        channel = weights_channel(self._sketch(conditions), self.probe.start, adaptive)
+        amounts, left = channel.fit(fall)
+        return left / channel.length(fall) if amounts.sum() > 0 else 1.0
 
-        return search(misfit, self._tiles), adaptive
+    def _runs_uphill(self, update: Update, conditions: Conditions, adaptive: bool) -> bool:
+        """Whether the update's negative fits well, and better than the update did under any conditions."""
+        fall = self.probe.read(update).weights
+        backwards = min(self._misfit(-fall, adaptive, start) for start in starts(self._labels))
+        return backwards < min(_GOOD_FIT, self._misfit(fall, adaptive, conditions))
 
     def readings(self, update: Update, conditions: Conditions, adaptive: bool) -> tuple[list[Reading], float]:
         (weights, statistics), seen = self._channels(conditions, adaptive), self.probe.read(update)
@@ -164,4 +172,7 @@ class Checkpoint:
         calibrated = self.calibrated(readings, adaptive)
         distance = float(self.probe.read(update).weights.norm() / self.probe.start.norm().clamp_min(1e-30))
         steps = self.probe.steps(update)
-        return Unmixed(self.names, calibrated, conditions, adaptive, steps, distance, residual, update.defence)
+        uphill = steps is None and self._runs_uphill(update, conditions, adaptive)
+        return Unmixed(
+            self.names, calibrated, conditions, adaptive, steps, distance, residual, update.defence, 1, uphill
+        )

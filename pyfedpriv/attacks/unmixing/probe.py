@@ -113,7 +113,9 @@ class Probe:
         self._momenta = {
             name: module.momentum
             for name, module in task.model.named_modules()
-            if isinstance(module, _BatchNorm) and module.track_running_stats
+            if isinstance(module, _BatchNorm)
+            and module.track_running_stats
+            and self.task.model.get_submodule(name).training
         }
         self._moments: State = {}
         for name in self._momenta:

@@ -11,21 +11,23 @@ from torch import nn
 
 from ...attacks.unmixing.checkpoint import check_priors
 from ...audit import attack
-from ...data.masks import Priors, read_priors
+from ...data.masks import Priors, highest_label, read_priors
 from ...data.tiles import cells_bytes
 from ...errors import InputError
 from ...experiment import as_noise, attack_client, check_client, train_clients
 from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
+from ...models.checking import check_segmenter
+from ...models.tasks import task_for
 from ...report.attack import attack_files
 from ...scoring.result import Result
 from ...seeds import digest
-from ...settings import Experiment, Network, Simulation
+from ...settings import Experiment, Interface, Network, Simulation
 from ...settings.defences import Defence, SecureMean
-from ...task import Task, check_segmenter
+from ...settings.interface import names_code
 from ...update import Update
-from .base import Input, Job, Plan, Reader, resolved
+from .base import Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"
 
@@ -36,20 +38,33 @@ def read_priors_input(folder: Path) -> Input:
     return Input(priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if masks.cells)))
 
 
-def _read_update(folder: Path, client: int, round: int | None, model: nn.Module | None) -> Input:
+def _read_update(
+    folder: Path, client: int, round: int | None, model: nn.Module | None, priors: Priors, given: Interface
+) -> Input:
     run = Run(folder)
-    update = run.update(run.task(model).model, client, round)
-    about = (run.network, run.image_shape, run.held(update.clients))
+    update, interface = run.update(run.model(model), client, round), run.interface(given)
+    run.check_size(next(iter(priors.values())).shape)
+    check_model(run.model(model), priors, interface)
+    stored = {name: value for name, value in interface.flat().items() if value is not None and not names_code(value)}
+    about = (run.network, stored, run.held(update.clients))
     tensors = safetensors.torch.save(update.before), safetensors.torch.save(update.sent)
     return Input((update, *about), digest(about, update.round, update.defence, *tensors))
 
 
-def _check_model(network: Network, model: nn.Module | None, shape: tuple[int, ...]) -> None:
+def check_model(model: nn.Module, priors: Priors, interface: Interface) -> None:
+    check_segmenter(task_for(model, priors, interface), highest_label(priors.values()))
+
+
+def _check_simulated(network: Network, model: nn.Module | None, priors: Priors, interface: Interface) -> None:
     try:
         with torch.device("cpu" if model is not None else "meta"):
-            check_segmenter(Task(build_segmenter(network) if model is None else model, (1, *shape)))
+            check_model(build_segmenter(network) if model is None else model, priors, interface)
     except InputError as error:
         raise InputError(f"{'depth, size' if model is None else 'model'}: {error}") from error
+
+
+def _resized(priors: Priors, size: int | None) -> Priors:
+    return {name: masks.resized(size) for name, masks in priors.items()}
 
 
 def _client(value: Any, classes: list[str]) -> int:
@@ -71,7 +86,7 @@ class AttackJob(Job):
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
         inputs = {"priors": reader.read("priors", values["priors"], read_priors_input)}
-        inputs |= reader.code(values, "model", "term", "attack")
+        inputs |= reader.code(values, "model", "term", "attack", "loss")
         priors, model = inputs["priors"].content, None
         if "model" in inputs:
             if names := [name for name in Network().flat() if name in given]:
@@ -85,8 +100,11 @@ class AttackJob(Job):
         values |= settings.flat() | {"client": _client(values["client"], list(priors))}
         check_client(values["client"], len(priors))
         reader.once(("split", inputs["priors"].digest), lambda: split_classes(priors, 0))
-        network, shape = settings.simulation.network, next(iter(priors.values()))[:1].resized(values["size"]).shape
-        reader.once((network, id(model), shape), lambda: _check_model(network, model, shape))
+        network, interface, size = settings.simulation.network, reader.interface(values), values["size"]
+        reader.once(
+            (network, id(model), inputs["priors"].digest, size, interface),
+            lambda: _check_simulated(network, model, _resized(priors, size), interface),
+        )
         return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"])
 
     def _plan_on_run(
@@ -97,19 +115,21 @@ class AttackJob(Job):
         model: nn.Module | None,
         reader: Reader,
     ) -> Plan:
-        if names := [name for name in Simulation().flat() if name in given]:
+        if names := [name for name in Simulation().flat() if name in given.keys() - Interface().flat().keys()]:
             raise InputError(f"{names[0]} describes a simulation, but run gives the update. Leave it out.")
         folder, client, round = reader.path("run", values["run"]), _client(values["client"], []), values["round"]
         if round is not None and type(round) is not int:
             raise InputError(f"round must be a whole number, not {round!r}.")
-        observed = reader.once((folder, client, round, id(model)), lambda: _read_update(folder, client, round, model))
-        if next(iter(inputs["priors"].content.values())).shape != observed.content[2][1:]:
-            raise InputError("priors and run differ in image size. Draw the priors at the run's size.")
+        priors, interface = inputs["priors"], reader.interface(values)
+        observed = reader.once(
+            (folder, client, round, id(model), priors.digest, interface),
+            lambda: _read_update(folder, client, round, model, priors.content, interface),
+        )
         return Plan(values, inputs | {"run": observed})
 
     def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
         model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
-        settings = Simulation().updated(values)
+        settings = Simulation().updated(with_code(values, inputs))
         _, updates = train_clients(inputs["priors"], settings, model=model, seed=values["seed"], device=device)
         states = {_BEFORE: updates[0].before} | {str(client): u.sent for u in updates for client in u.clients}
         return safetensors.torch.save(
@@ -125,6 +145,7 @@ class AttackJob(Job):
     ) -> dict[str, bytes]:
         result = self._attack(values, inputs, shared, device)
         named = {name: values[name] for name in ("priors", "model", "term", "attack", "preset", "run", "control")}
+        named |= {"loss": values["loss"]} if "loss" in inputs else {}
         found = result.reconstruction
         found = found and dataclasses.replace(found, engine=values["attack"] or found.engine)
         return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))
@@ -132,11 +153,12 @@ class AttackJob(Job):
     def _attack(
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
     ) -> Result:
-        settings = Experiment().updated(values | {name: inputs.get(name) for name in ("term", "attack")})
+        settings = Experiment().updated(with_code(values, inputs))
         priors: Priors = inputs["priors"]
         seed, client = values["seed"], values["client"]
         if shared is None:
-            update, network, shape, held = inputs["run"]
+            update, network, stored, held = inputs["run"]
+            interface = settings.simulation.interface.updated(stored)
         else:
             tensors = safetensors.torch.load(shared)
             before, sent = (
@@ -146,9 +168,9 @@ class AttackJob(Job):
             secure = Defence.parse(values["defence"]).find(SecureMean)
             clients = tuple(range(len(priors))) if secure else (client,)
             update = Update(before, sent, values["rounds"], clients, values["defence"])
-            network = settings.simulation.network
-            shape = (1, *next(iter(priors.values()))[:1].resized(values["size"]).shape)
-        task = Task(load_model(inputs["model"], seed) if "model" in inputs else build_segmenter(network), shape)
+            network, interface = settings.simulation.network, settings.simulation.interface
+        model = load_model(inputs["model"], seed) if "model" in inputs else build_segmenter(network)
+        task = task_for(model, _resized(priors, values["size"]), interface)
         update = as_noise(update, seed) if values["control"] else update
         if shared is not None:
             return attack_client(task, update, priors, settings, seed=seed, device=device)

@@ -9,7 +9,8 @@ import torch
 
 from ...errors import InputError
 from ...seeds import digest
-from ...settings import PRESETS, Settings
+from ...settings import PRESETS, Interface, Settings
+from ...settings.interface import names_code
 from ..code import Code
 
 S = TypeVar("S", bound=Settings)
@@ -33,7 +34,8 @@ class Plan:
 
     def key(self, job: str, names: Collection[str] | None = None) -> str:
         known = self.values | {name: source.digest for name, source in self.inputs.items()}
-        return digest(job, sorted((name, known.get(name)) for name in names or known))[:20]
+        # Without what is unset, so that a setting which a later release adds leaves stored points valid.
+        return digest(job, sorted((name, known[name]) for name in names or known if known.get(name) is not None))[:20]
 
 
 @dataclass
@@ -65,7 +67,20 @@ class Reader:
             code = Code.read(str(path))
             return Input(code, digest(code.reference, code.sources))
 
-        return {name: self.read(name, values[name], load) for name in names if values.get(name) is not None}
+        wanted = [
+            name for name in names if values.get(name) is not None and (name != "loss" or names_code(values[name]))
+        ]
+        return {name: self.read(name, values[name], load) for name in wanted}
+
+    def interface(self, values: dict[str, Any]) -> Interface:
+        """With a loss of the user's own found from the sweep file's folder."""
+        own = {"loss": str(self.path("loss", values["loss"]))} if names_code(values["loss"]) else {}
+        return Interface().updated(values | own)
+
+
+def with_code(values: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """The values, naming the user's functions where a worker has unpacked them."""
+    return values | {name: inputs[name] for name in ("term", "attack", "loss") if name in inputs}
 
 
 def resolved(defaults: S, values: dict[str, Any]) -> S:

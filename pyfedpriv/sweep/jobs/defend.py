@@ -8,25 +8,24 @@ import torch
 from torch import nn
 
 from ...checkpoints.matching import load_state
+from ...data.holdings import read_holding
 from ...defending.cast import Cast, cast_roles
 from ...defending.study import try_defence
 from ...errors import InputError
 from ...federated.defences import check_defence
-from ...federated.simulation import read_holding
 from ...models import build_segmenter, load_model
 from ...outputs import json_bytes
 from ...seeds import digest
 from ...settings import Network, Trial
 from ...settings.defences import Defence
-from ...task import Task, check_segmenter
 from ...update import State, checkpoint_bytes
-from .attack import read_priors_input
-from .base import Input, Job, Plan, Reader
+from .attack import check_model, read_priors_input
+from .base import Input, Job, Plan, Reader, with_code
 
 _INPUTS = dict.fromkeys(["priors", "clients", "model", "weights"])
 
 
-def _read_client(folder: Path, size: int | None) -> Input:
+def _read_client(folder: Path, size: int | tuple[int, ...]) -> Input:
     holding = read_holding(folder, size)
     return Input(holding, digest(holding.label, holding.masks.pixels, holding.images))
 
@@ -51,14 +50,13 @@ class DefendJob(Job):
         if not isinstance(values["clients"] or [], list):
             raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
         priors = reader.read("priors", values["priors"], read_priors_input)
-        height, width = next(iter(priors.content.values())).shape
-        size = values["size"] or (width if height == width else None)
+        size = values["size"] or next(iter(priors.content.values())).shape
         folders = [reader.path("clients", folder) for folder in values["clients"] or []]
         clients = [reader.once((folder, size), partial(_read_client, folder, size)) for folder in folders]
         inputs = {
             "priors": priors,
             "clients": Input([each.content for each in clients], digest("clients", *(each.digest for each in clients))),
-            **reader.code(values, "model"),
+            **reader.code(values, "model", "loss"),
         }
         reference = values["model"] and str(reader.path("model", values["model"]))
 
@@ -72,11 +70,11 @@ class DefendJob(Job):
         def check() -> tuple[Cast, nn.Module]:
             cast = cast_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
             model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
-            check_segmenter(Task(model, (1, *next(iter(cast.priors.values())).shape)))
+            check_model(model, cast.priors, reader.interface(values))
             return cast, model
 
         key = (*(each.digest for each in inputs.values()), settings.simulation.network, values["size"], values["seed"])
-        cast, model = reader.once(key, check)
+        cast, model = reader.once((*key, settings.simulation.interface), check)
         check_defence(Defence.parse(values["defence"]), model)
         return Plan(values, inputs), cast, model
 
@@ -88,8 +86,8 @@ class DefendJob(Job):
     ) -> dict[str, bytes]:
         cast = cast_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
         model = _build(values, inputs.get("model"), inputs.get("weights"))
-        result = try_defence(cast, Trial().updated(values), model, values["seed"], device)
-        result["settings"] |= {name: values[name] for name in _INPUTS}
+        result = try_defence(cast, Trial().updated(with_code(values, inputs)), model, values["seed"], device)
+        result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss")}
         return {"result.json": json_bytes(result)}
 
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:

@@ -1,0 +1,94 @@
+"""Trying a segmenter before any long work. The model and the random state are left as they were."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..plugins import describe
+from ..seeds import torch_stream
+from ..task import Task
+from .layers import Layers, title
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        count = "a problem" if len(problems) == 1 else f"{len(problems)} problems"
+        numbered = (f"({at}) " * (len(problems) > 1) + text for at, text in enumerate(problems, 1))
+        raise InputError(f"The model has {count}: {' '.join(numbered)}")
+
+
+def check_parts(model: nn.Module) -> None:
+    """What shows without running it."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    problems = []
+    for name, module in model.named_modules():
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        inside = name and isinstance(model.get_submodule(name.rpartition(".")[0]), torch.jit.ScriptModule)
+        if "_orig_mod" in module._modules or (isinstance(module, torch.jit.ScriptModule) and not inside):
+            problems.append(f"{title(name, module)} is compiled. Give it uncompiled; its checkpoints still fit.")
+        elif any(map(nn.parameter.is_lazy, own)):
+            problems.append(f"{title(name, module)} has no weights yet. Run the model once after building it.")
+        elif any(value.is_meta for value in own) and torch.get_default_device().type != "meta":
+            problems.append(f"{title(name, module)} has no values. Build the model on the CPU.")
+    if not any(value.requires_grad for value in model.parameters()):
+        problems.append("it has no trainable parameters. Unfreeze those that the clients train.")
+    refuse(problems)
+
+
+@contextmanager
+def trying(model: nn.Module, shape: tuple[int, ...]) -> Iterator[tuple[nn.Module, Layers, Tensor]]:
+    """A copy in training, its layers, and two images of that shape. A failure inside is blamed on its layer."""
+    model = copy.deepcopy(model).float().train()
+    layers = Layers(model)
+    with torch.enable_grad(), torch_stream(0, "check"):
+        try:
+            yield model, layers, torch.rand(2, *shape, device=next(model.parameters()).device, requires_grad=True)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model cannot take images of shape {shape}: {layers.place or 'its transform, output or loss'} "
+                f"fails ({describe(error)}). Check its channels, its depth and the size."
+            ) from error
+
+
+def check_segmenter(task: Task, labels: int = 1, *, inverting: bool = False) -> list[str]:
+    """Refuse a model that cannot learn masks with labels up to `labels`, and list all that is found wrong with it.
+
+    What bars only the inversion is returned, or counts as wrong too if `inverting`.
+    """
+    check_parts(task.model)
+    problems, obstacles, size = [], [], task.image_shape[1:]
+    with trying(task.model, task.image_shape) as (model, layers, images):
+        logits = dataclasses.replace(task, model=model).logits(images)
+        if not isinstance(logits, Tensor):
+            refuse([f"it returns a {type(logits).__name__}. Use make_task, or give the Task a select."])
+        if logits.ndim != 4 or len(logits) != 2 or logits.shape[2:] != size:
+            problems.append(
+                f"for images of shape {tuple(images.shape)} it returns shape {tuple(logits.shape)}. It must return "
+                "(images, outputs, height, width) logits: resize them in the model, as its training did."
+            )
+        elif logits.shape[1] < labels:
+            problems.append(
+                f"the masks hold labels up to {labels}, and it has {logits.shape[1]} output(s). Give a model with an "
+                "output for each label, or masks of 0 and 1."
+            )
+        loss = logits.mean() if problems else task.loss(logits, images.detach()[:, :1].round())
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            refuse([*problems, "its loss is not one number. Return the mean over the batch, as a tensor."])
+        if not loss.requires_grad:
+            refuse([*problems, "its loss has no gradient. Return logits that are not detached or rounded."])
+        obstacles += [f"{name} sees one value a channel, so it needs two images." for name in layers.needing_company]
+        if not images.is_meta:
+            trained = [images, *(value for value in model.parameters() if value.requires_grad)]
+            obstacles += [f"{n} has no second derivative." for n in layers.without_second_derivative(loss, trained)]
+    if inverting and obstacles:
+        problems += [*obstacles[:-1], f"{obstacles[-1]} That bars only the inversion: --method unmix works."]
+    refuse(problems)
+    return obstacles

@@ -1,0 +1,69 @@
+"""Segmentation losses, for models with one output or with one for each label."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+_TINY = 1e-7
+_SMOOTHING = 1e-5
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model's outputs mean. With a `background`, output 0 stands for label 0; without, for label 1."""
+
+    outputs: int
+    background: bool
+    softmax: bool
+    squashed: bool  # The model ends in its own sigmoid or softmax.
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """One-hot, in the shape of the outputs."""
+        if self.outputs == 1:
+            return labels
+        own = torch.arange(self.outputs, device=labels.device) + (not self.background)
+        return (labels == own[:, None, None]).to(labels.dtype)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        if not self.squashed:
+            return outputs
+        return outputs.clamp_min(_TINY).log() - (0 if self.softmax else (1 - outputs).clamp_min(_TINY).log())
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs if self.squashed else outputs.softmax(1) if self.softmax else outputs.sigmoid()
+
+    def foreground(self, outputs: Tensor) -> Tensor:
+        """The probability of any label but 0."""
+        found = self.probabilities(outputs)
+        if self.background:
+            return 1 - found[:, :1]
+        return found if self.outputs == 1 else found.amax(1, keepdim=True)
+
+    def term(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
+        if name == "raw-mse":
+            return (outputs - targets).square().mean()
+        if name == "mse":
+            return (self.probabilities(outputs) - targets).square().mean()
+        if name == "dice":
+            found = self.probabilities(outputs)
+            both, either = (found * targets).sum((2, 3)), (found + targets).sum((2, 3))
+            return 1 - ((2 * both + _SMOOTHING) / (either + _SMOOTHING)).mean()
+        if name == "cross-entropy" and self.outputs > 1:
+            return -(self.logits(outputs).log_softmax(1) * targets).sum(1).mean()
+        return functional.binary_cross_entropy_with_logits(self.logits(outputs), targets)
+
+    def loss(self, given: str | Loss) -> Loss:
+        """Of outputs and label maps. `given` is a sum of names, or a function of outputs and one-hot targets."""
+
+        def total(outputs: Tensor, labels: Tensor) -> Tensor:
+            targets = self.targets(labels)
+            if callable(given):
+                return given(outputs, targets)
+            first, *others = (self.term(name, outputs, targets) for name in given.split("+"))
+            return sum(others, first)
+
+        return total
