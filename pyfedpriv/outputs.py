@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,24 +61,47 @@ def staged(folder: Path, *, marker: str | None = None, force: bool = False, addi
             targets = [folder / path.relative_to(stage) for path in files]
             for target in targets:
                 target.parent.mkdir(parents=True, exist_ok=True)
-            if marker:
-                (folder / marker).unlink(missing_ok=True)
-            for path, target in zip(files, targets, strict=True):
-                path.replace(target)
+            _move(list(zip(files, targets, strict=True)), folder / marker if marker else None)
         finally:
             shutil.rmtree(stage)
 
 
+def _move(moves: list[tuple[Path, Path]], marker: Path | None = None) -> None:
+    """Once it has begun, the earlier result is gone. So it is finished even after Ctrl-C."""
+    try:
+        if marker and any(source.exists() for source, _ in moves):
+            marker.unlink(missing_ok=True)
+        for source, target in moves:
+            if source.exists():
+                source.replace(target)
+    except KeyboardInterrupt:
+        _move(moves, marker)
+        raise
+
+
+def write_together(files: dict[Path, bytes], *, durable: bool = False) -> None:
+    """None is replaced until all are written. For a folder that this process has locked.
+
+    `durable` files also outlast a power cut.
+    """
+    moves = [(path.with_name(f".{path.name}.partial"), path) for path in files]
+    try:
+        for partial, path in moves:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(files[path])
+            if durable:
+                _sync(partial)
+        _move(moves)
+    finally:
+        for partial, _ in moves:
+            with suppress(OSError):
+                partial.unlink()
+    for folder in {path.parent for path in files} if durable else ():
+        _sync(folder)
+
+
 def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """For a folder that this process has locked. A `durable` file also outlasts a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    if durable:
-        _sync(partial)
-    partial.replace(path)
-    if durable:
-        _sync(path.parent)
+    write_together({path: data}, durable=durable)
 
 
 def _sync(path: Path) -> None:

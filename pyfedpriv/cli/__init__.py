@@ -1,5 +1,6 @@
 """The command line. Commands parse, call the library and print; they import torch only when they run."""
 
+import errno
 import os
 import signal
 from collections.abc import Iterator
@@ -52,6 +53,8 @@ class _Commands(click.Group):
                 raise _BadInput(str(error)) from error
             if isinstance(error, ComputationError):
                 raise click.ClickException(str(error)) from error
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise click.ClickException("The disk is full. Earlier results are intact: make room.") from error
             raise click.ClickException(f"{describe(error)}. PYFEDPRIV_TRACEBACK=1 shows where.") from error
 
 

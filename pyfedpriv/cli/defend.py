@@ -65,7 +65,7 @@ def defend(
 
     from ..defending import advice, ladder
     from ..devices import choose_device
-    from ..outputs import json_bytes, locked, read_versioned, write_whole
+    from ..outputs import json_bytes, locked, read_versioned, write_together
     from ..report.defences import defence_files
     from ..sweep import driver, executors
     from ..sweep.jobs.base import Reader
@@ -101,9 +101,8 @@ def defend(
         result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss) | about
         result |= {"not_tried": notes, "clients": [holding.label for holding in cast.training]}
         result["settings"] = settings.flat() | files | {"seed": seed}
-        for name, data in defence_files(result, options.command_line()).items():
-            write_whole(out / name, data)
-        write_whole(marker, json_bytes(result))
+        pages = {out / name: data for name, data in defence_files(result, options.command_line()).items()}
+        write_together(pages | {marker: json_bytes(result)})
     _print(result)
     click.echo(f"Wrote report.html and result.json to {out}")
 

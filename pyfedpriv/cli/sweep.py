@@ -21,7 +21,7 @@ from . import display, options
 @options.device
 def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
-    from ..outputs import locked, write_whole
+    from ..outputs import locked, write_together
     from ..report.curves import curves_png
     from ..report.sweep import sweep_plots
     from ..sweep import driver, executors, tables
@@ -42,13 +42,13 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
         with redirect_stdout(sys.stderr), display.showing_progress() as progress:  # Ray prints its warnings.
             errors = driver.run_sweep(planned, store, start, progress)
         rows, groups = tables.tabulate(planned, store, errors)
-        for name in (*headlines, "curves"):
-            (out / f"{name}.png").unlink(missing_ok=True)
         files = {"results.csv": tables.csv_bytes(rows), "summary.csv": tables.csv_bytes(tables.summary_rows(groups))}
         if curves := tables.mean_curves(planned, store, errors):
             files["curves.png"] = curves_png(curves)
-        for name, data in (files | sweep_plots(groups, headlines)).items():
-            write_whole(out / name, data)
+        files |= sweep_plots(groups, headlines)
+        write_together({out / name: data for name, data in files.items()})
+        for name in {f"{name}.png" for name in (*headlines, "curves")} - files.keys():
+            (out / name).unlink(missing_ok=True)
     keys = list(dict.fromkeys(key for group in groups for key in group.label))
     display.table(
         [*keys, "seeds", *headlines],

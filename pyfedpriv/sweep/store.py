@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..outputs import contents, json_bytes, read_versioned, write_whole
+from ..outputs import contents, json_bytes, read_versioned, write_together, write_whole
 from ..scoring import result
 
 FORMAT = 1
@@ -38,5 +38,5 @@ class Store:
 
     def add(self, key: str, files: dict[str, bytes]) -> None:
         shutil.rmtree(self._point(key), ignore_errors=True)
-        for name in sorted(files, key=lambda name: name == "result.json"):
-            write_whole(self._point(key) / name, files[name])
+        names = sorted(files, key=lambda name: name == "result.json")
+        write_together({self._point(key) / name: files[name] for name in names})

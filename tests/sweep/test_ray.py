@@ -1,13 +1,9 @@
-"""Ray listens on every interface, so its cluster runs in a network namespace that has only loopback.
-
-Run as a script, this is what happens in there.
-"""
+"""Run as a script, this is what happens in the cluster's network namespace."""
 
 import os
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -16,8 +12,6 @@ from pathlib import Path
 
 import pytest
 
-# Ends with the script: a process namespace takes all of its processes along.
-UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 WITNESS = """
 import os, pathlib
 def term(images, masks, logits):
@@ -28,17 +22,9 @@ def term(images, masks, logits):
 """
 
 
-def loopback_up():
-    import fcntl
-
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-
-
 def on_two_nodes():
     from ray.cluster_utils import Cluster
 
-    loopback_up()
     node = {"num_cpus": 1, "object_store_memory": 2**27, "node_ip_address": "127.0.0.1"}
     with tempfile.TemporaryDirectory() as folder:  # Short enough for the path of a socket.
         os.environ.update(HOME=folder, RAY_TMPDIR=folder)
@@ -59,15 +45,16 @@ def on_two_nodes():
 
 def test_two_nodes_with_a_worker_killed(cli, sweeps):
     pytest.importorskip("ray", reason="needs the ray extra")
-    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("needs a network namespace of its own")
+    from isolated import isolated
+
+    command = isolated(sys.executable, __file__)
     Path("workers").mkdir()
     Path("witness.py").write_text(WITNESS.format(folder=str(Path("workers").resolve())))
     sweeps.write("term = 'witness.py:term'\n[grid]\nclient = [0, 1]\nalpha = [0, 0.5]\n")
     cli("sweep", "sweep.toml", "--out", "local", "--device", "cpu")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "CUDA_VISIBLE_DEVICES": ""}
     quiet["RAY_worker_niceness"] = "0"  # At Ray's low priority, its workers starve on a busy machine.
-    subprocess.run([*UNSHARE, sys.executable, __file__], env=os.environ | quiet, check=True, timeout=400)
+    subprocess.run(command, env=os.environ | quiet, check=True, timeout=400)
     workers = [path.name.split() for path in Path("workers").iterdir()]
     assert len({node for node, _ in workers}) == 2
     assert len(workers) > 2

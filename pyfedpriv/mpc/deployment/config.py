@@ -94,9 +94,12 @@ def _require_distinct(values: list[str], what: str) -> None:
         raise InputError(f"{what} {twice[0]} is taken twice. Change one.")
 
 
+_FLEET = ("rounds", *_TRAINING, *_EXPLORING)
+KEYS = (*_REQUIRED, "model", "certificates", *_SECURITY, *_FLEET, *Waiting().flat())
+
+
 def _parse(table: dict[str, Any], folder: Path) -> Deployment:
-    fleet_keys = ("rounds", *_TRAINING, *_EXPLORING)
-    refuse_unknown(table, [*_REQUIRED, "model", "certificates", *_SECURITY, *fleet_keys, *Waiting().flat()], "here")
+    refuse_unknown(table, KEYS, "here")
     if missing := [key for key in _REQUIRED if key not in table]:
         raise InputError(f"it does not give {' or '.join(missing)}. It needs {', '.join(_REQUIRED)}.")
     if not isinstance(table["servers"], list) or len(table["servers"]) != len(SERVERS):
@@ -119,7 +122,7 @@ def _parse(table: dict[str, Any], folder: Path) -> Deployment:
 
     secure = Secure(backend="mp-spdz").updated(table)
     secure.require_company(len(clients), "the number of clients")
-    fleet = Fleet(algorithm="ppflex", size=32).updated({key: table[key] for key in fleet_keys if key in table})
+    fleet = Fleet(algorithm="ppflex", size=32).updated({key: table[key] for key in _FLEET if key in table})
     if fleet.algorithm == "fedlex":
         raise InputError("algorithm must be ppflex, or fedavg for a secure mean with no guidance.")
     model = str(folder / table["model"]) if "model" in table else None
