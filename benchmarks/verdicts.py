@@ -37,7 +37,7 @@ JOBS = [
     ("adam", {"adam": 108, "unrelated, adam": 36}),
     ("inverted", {"inverted": 36}),
     ("normalised", {"normalised": 72}),
-    ("plain", {"single cells": 18}),
+    ("plain", {"single cells": 12}),
     ("plain", {"nodes": 108}),
     ("plain", {"unlisted": 108}),
     ("plain", {"inverted client": 36, "many steps": 36}),
@@ -85,22 +85,20 @@ def nodes(world: World, indices: range) -> Iterator[Record]:
 
 
 def single_cells(world: World, classes: dict, indices: range) -> Iterator[Record]:
-    """As `Observer.attack` pools rounds, but with all clients at each checkpoint, which then simulates once."""
+    """Each client keeps its images for all rounds. As `Observer.attack` pools them, but scored after each number."""
     large = [name for name, masks in classes.items() if len(masks) >= 2 * IMAGES]
-    label, generator = large[world.setting.seed % len(large)], stream(world.setting.seed, "study", "cells", indices)
-    cells = classes[label].shuffled(world.setting.seed, "candidates")[: 2 * IMAGES]
-    priors = {name: masks for name, masks in classes.items() if name.split()[0] == label.split()[0]} | {label: cells}
-    held = [cells[generator.permutation(len(cells))[:IMAGES].tolist()] for _ in indices]
-    clients = [world.client(masks.pixels, Imaging(), generator) for masks in held]
-    found, weights = [], []
-    for round in range(-1, -1 - min(KEPT_ROUNDS, len(world.states)), -1):
-        updates = [world.update(client, Training(), generator, round) for client in clients]
-        checkpoint = Checkpoint(world.task, updates[0], priors, Attack(), 0, world.device)
-        found = found or [checkpoint.unmix(update) for update in updates]
-        weights.append([checkpoint.cell_weights(u, label, f) for u, f in zip(updates, found, strict=True)])
-    for masks, own in zip(held, np.swapaxes(weights, 0, 1), strict=True):
-        members = np.isin(checkpoint.cells(label).fingerprints(), masks.fingerprints())
-        yield {"class": label, "rounds": {n: cell_metrics(own[:n].mean(0), members) for n in (1, 3, KEPT_ROUNDS)}}
+    for index in indices:
+        label, generator = large[index % len(large)], stream(world.setting.seed, "study", "cells", index)
+        cells = classes[label].shuffled(world.setting.seed, "candidates")[: 2 * IMAGES]
+        priors = {name: masks for name, masks in classes.items() if name.split()[0] == label.split()[0]}
+        held = cells[generator.permutation(len(cells))[:IMAGES].tolist()]
+        client = world.client(held.pixels, Imaging(), generator)
+        updates = [world.update(client, Training(), generator, -back) for back in range(1, len(world.states) + 1)]
+        checkpoint = Checkpoint(world.task, updates[0], priors | {label: cells}, Attack(), 0, world.device)
+        found = checkpoint.unmix(updates[0])
+        weights = np.stack([checkpoint.cell_weights(update, label, found) for update in updates])
+        members = np.isin(checkpoint.cells(label).fingerprints(), held.fingerprints())
+        yield {"class": label, "rounds": {n: cell_metrics(weights[:n].mean(0), members) for n in (1, 3, KEPT_ROUNDS)}}
 
 
 @dataclass(frozen=True)

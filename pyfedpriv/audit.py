@@ -88,10 +88,11 @@ class Observer:
 
     def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
         rounds: list[np.ndarray] = []
+        checkpoint = self._latest
+        assert checkpoint
         for update in updates:
             update.check(self._task.model)
-            checkpoint, stage = self._checkpoint(update), f"Single cells, round {len(rounds) + 1}"
-            progress(stage, 0, 1)
+            progress(stage := f"Single cells, round {len(rounds) + 1}", 0, 1)
             rounds.append(checkpoint.cell_weights(update, label, found))
             progress(stage, 1, 1)
         return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))

@@ -112,6 +112,11 @@ def test_false_alarms_follow_the_rate():
     assert alarms[0.01] <= 1 < alarms[0.25] <= 15
 
 
+def test_an_only_class_may_be_the_whole_update():
+    own = calibrate([reading(np.random.default_rng(0), np.array([0.8, 0.04, 0.04, 0.04, 0.08]), 0.01)], 0.05, 0)
+    assert (own.estimates[0].share, own.estimates[0].high) == (pytest.approx(0.8, abs=0.02), 1)
+
+
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():
     good = reading(np.random.default_rng(0), np.array([0.5, 0.5, 0, 0, 0]), 0.05)
     poor, useless = (dataclasses.replace(good, channel="other", left=left) for left in (1.5, 50))

@@ -52,7 +52,7 @@ def test_single_cells_over_two_rounds(cli, run):
     cli(*ATTACK, "--method", "unmix", "--single-cells", "metal", "--pool", 2)
     cells = result()["single_cells"]
     assert (cells["rounds"], len(cells["cells"])) == (2, 16)
-    assert cells["cell_metrics"]["cell_auc"] > 0.7
+    assert cells["cell_metrics"]["cell_auc"] > 0.8
     assert cells["cells"][0]["name"] in Path("audit/report.html").read_text()
 
 

@@ -5,7 +5,7 @@ linear, so thousands of simulated updates cost no more than the batches do.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
@@ -128,6 +128,12 @@ def calibrate(
         absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
         interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (_ADAPTIVE_KEPT if adaptive else 1))
         estimates.append(Estimate(share, *interval, present_above, absent_below, without, least))
+    # What a misfit scatters over the decoys and the classes that are not found may belong to those that are.
+    found = sum(each.share for each in estimates if each.share > each.present_above)
+    estimates = [
+        replace(each, high=max(each.high, each.share / found)) if each.share > each.present_above else each
+        for each in estimates
+    ]
     names = [reading.channel for reading in readings]
     by_channel = (dict(zip(names, values.tolist(), strict=True)) for values in (misfits, weights))
     return Calibrated(estimates, float(shares[-1].clip(0, 1)), *by_channel)

@@ -17,7 +17,7 @@ from ...task import Task
 from ...update import Update, listing
 from .bank import FOLDS, LEAST_PRIORS, Bank, simulate, sketch
 from .calibration import Calibrated, Estimate, Reading, calibrate
-from .cells import cell_bank, cell_parts
+from .cells import cell_weights
 from .channels import Channel, StatisticsChannel, is_adaptive, weights_channel
 from .conditions import Conditions, search, starts
 from .probe import Probe
@@ -89,7 +89,7 @@ class Checkpoint:
     ) -> None:
         self.probe = Probe(task, update, device, settings.inversion.memory)
         self.task, self._moved = task, update.moved(task.model)
-        self.settings, self.seed = settings.unmixing, seed
+        self.settings, self.seed, self._memory = settings.unmixing, seed, settings.inversion.memory
         self._progress: Progress = silent
         # In an order that their names have no part in.
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
@@ -100,7 +100,6 @@ class Checkpoint:
         # A sketch takes 0.7 MB for each class, and a regression 13.
         self._sketch = lru_cache(max(16, 384 // len(priors)))(self._new_sketch)
         self._channels = lru_cache(max(1, 32 // (len(priors) + 1)))(self._new_channels)
-        self._cell_channel = lru_cache(1)(self._new_cell_channel)
 
     def serves(self, update: Update) -> bool:
         """Whether the update starts from these weights, and moves the same ones."""
@@ -120,21 +119,16 @@ class Checkpoint:
         statistics = StatisticsChannel(bank) if bank.traces.statistics.numel() else None
         return weights_channel(bank, self.probe.start, adaptive), statistics
 
-    def _new_cell_channel(self, label: str, conditions: Conditions, adaptive: bool) -> Channel:
-        others = [masks for name, masks in zip(self.names, self._classes, strict=True) if name != label]
-        bank = cell_bank(self.probe, self.cells(label), others, conditions, self.seed)
-        return weights_channel(
-            bank, self.probe.start, adaptive, np.maximum(bank.classes - len(self.cells(label)) + 1, 0)
-        )
-
     def cells(self, label: str) -> Masks:
         return self._classes[self.names.index(label)]
 
     def cell_weights(self, update: Update, label: str, found: Unmixed) -> np.ndarray:
-        """Each cell's part of the update, under the conditions found for this client."""
-        channel = self._cell_channel(label, found.conditions, found.adaptive)
-        amounts, _ = channel.fit(self.probe.read(update).weights)
-        return cell_parts(amounts, channel.mixture.covariance, len(self.cells(label)))
+        """Of this or another round of the client for which those conditions were found."""
+        others = [masks for name, masks in zip(self.names, self._classes, strict=True) if name != label]
+        return cell_weights(
+            self.task, update, self.cells(label), others, found.conditions, found.adaptive, self.seed,
+            self.probe.device, self._memory,
+        )  # fmt: skip
 
     def fit_conditions(self, update: Update) -> tuple[Conditions, bool]:
         """The pictures that explain the update best, and whether its optimiser was Adam or one like it."""

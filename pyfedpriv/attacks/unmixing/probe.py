@@ -19,7 +19,7 @@ from ...update import State, Update
 from ..objective import observed_task
 
 BATCH = 10
-_ENTRIES = 2**14  # Three times as many gave the same shares.
+ENTRIES = 2**14  # Three times as many gave the same shares.
 _CHANNELS = 32  # Of each layer's inputs and outputs. Memory and time then hardly grow with the model's width.
 
 
@@ -104,7 +104,9 @@ class _Tap(TorchFunctionMode):
 class Probe:
     """The model at an update's starting weights, watched at a sample of the weights that the update moved."""
 
-    def __init__(self, task: Task, update: Update, device: torch.device, memory: float | None = None) -> None:
+    def __init__(
+        self, task: Task, update: Update, device: torch.device, memory: float | None = None, entries: int = ENTRIES
+    ) -> None:
         self.task, self.device = observed_task(task, update, device), device
         for own, given in zip(self.task.model.parameters(), task.model.parameters(), strict=True):
             own.requires_grad_(False)
@@ -138,10 +140,17 @@ class Probe:
         # Besides what torch saves, the taps keep each layer's input, and the backward pass needs room.
         budget = memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if image.is_cuda else 1e9
         self.batch = int(np.clip(budget // (1.5 * sum(saved.values()) / len(image) + 1), 2, BATCH))
-        self._columns = _sampled(found, _ENTRIES)
+        self._columns = _sampled(found, entries)
         # The first normalisation sees the images' own brightness and contrast, and the later ones their shapes.
         self._norms = list(self._moments)[1:]
         self.start = self._entries(update.before)
+
+    def narrow(self, entries: Tensor) -> None:
+        """From now on, watch only these columns of the traces."""
+        kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
+        parts = kept.split([len(columns) for columns in self._columns.values()])
+        self._columns = {name: own[part] for (name, own), part in zip(self._columns.items(), parts, strict=True)}
+        self.start = self.start[kept]
 
     def _note_moments(self, name: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
         """Rows whose mean is the batch's mean and unbiased variance."""
