@@ -174,3 +174,19 @@ def test_light_imports(code, absent):
 def test_the_demo_names_the_layer(cli):
     assert "The update points to metal" in cli("demo").stdout
     assert Path("demo/reconstructions.png").exists()
+
+
+def test_a_run_remembers_the_loss_but_never_runs_one(cli, attack):
+    Path("model.py").write_text(MODEL + "def loss(logits, masks):\n    return (logits - masks).abs().mean()\n")
+    own = ("--loss", "model.py:loss")
+    cli("simulate", "--client=scll/metal", "--client=scll/diffusion", *SMALL, *own, "--input-std=2", "--out=own")
+    cli.fails(*attack, "--run=own", saying="Name it again with --loss")
+    cli(*attack, "--run=own", *own)
+    assert [result()["settings"][name] for name in ("loss", "input_std")] == ["model.py:loss", "2"]
+
+    head = "[settings]\npriors = 'scll'\nloss = 'model.py:loss'\nmethod = 'inversion'\niterations = 2\nper_class = 4\n"
+    Path("sweep.toml").write_text(head + "tune = false\nrun = 'own'\n")
+    cli("sweep", "sweep.toml", "--out=swept")
+    swept = result(next(Path("swept/points").iterdir()))
+    assert swept["settings"]["loss"] == "model.py:loss"
+    assert [p["score"] for p in swept["priors"]] == pytest.approx([p["score"] for p in result()["priors"]], abs=0.02)

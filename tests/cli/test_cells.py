@@ -132,3 +132,18 @@ def test_a_whole_chip_is_refused_before_it_is_flattened(cli):
     chip.new_cell("top").add(gdstk.Reference(via, columns=30_000, rows=30_000, spacing=(2, 2)))
     chip.write_gds("chip.gds")
     cli.fails("cells", "chip.gds", *DRAW, saying="900,000,000 shapes")
+
+
+def test_label_maps_and_tiles_that_are_not_square(cli):
+    made = gdstk.Library()
+    for name, right in (("A", 2), ("B", 3)):
+        boxes = [((0, 0), (4, 2)), ((0, 0), (right, 2)), ((1, 0), (4, 1))]
+        made.new_cell(name).add(*(gdstk.rectangle(*box, layer=layer) for layer, box in enumerate(boxes)))
+    made.write_gds("two.gds")
+    cells = ("cells", "two.gds", "--boundary=0/0", "--size=16x8")
+    cli(*cells, "--layer=both=1/0,2/0", "--layer=upper=2/0", "--out=maps")
+    assert read_priors("maps")["both"].pixels[0, ::4, ::4].tolist() == [[1, 1, 0, 0], [1, 2, 2, 2]]
+    cli(*cells, "--layer=a=1/0", "--layer=b=2/0", "--nm-per-pixel=500", "--out=tiles")
+    tiles = read_priors("tiles")["a"]
+    assert tiles.shape == tiles.dealt(2, 0, "test")[0].shape == (8, 16)
+    cli.fails(*cells, "--layer=a=1/0,2/0", "--nm-per-pixel=500", "--out=x", saying="A tile shows one layer")

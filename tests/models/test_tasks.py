@@ -216,3 +216,19 @@ def test_all_that_bars_the_inversion_is_listed(priors):
     pooled = lambda: nn.Sequential(Once(), nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(8), Once(), nn.Upsample(24))  # noqa: E731
     with pytest.raises(InputError, match=r"3 problems.*second.3.2 .*two images.*second.3.0 .*second.3.3 .*unmix works"):
         pyfedpriv.Observer(make_task(Net(middle=pooled), priors), priors, Inversion())
+
+
+def test_an_audit_of_two_state_dicts_leaves_the_caller_alone(priors, unseen, tmp_path, capfd):
+    seen = one_round(model := Awkward(), unseen["metal"])
+    before, after = ({f"module.{k}": v for k, v in state.items()} for state in (seen.before, model.state_dict()))
+    weights, random, numpy = copy.deepcopy(model.eval().state_dict()), torch.get_rng_state(), np.random.get_state()
+    result = pyfedpriv.attack(make_task(model, priors), pyfedpriv.read_update(model, before, after), priors, QUICK)
+    pyfedpriv.write_report(result, tmp_path)
+    assert result.summary in (tmp_path / "report.html").read_text()
+    assert present(result) == ["metal"]
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), (weights, random), rtol=0, atol=0)
+    np.testing.assert_equal(np.random.get_state(), numpy)
+    assert not any(module.training or module._forward_hooks for module in model.modules())
+    assert capfd.readouterr() == ("", "")
+    with pytest.raises(InputError, match="already holds files"):
+        pyfedpriv.write_report(result, tmp_path)
