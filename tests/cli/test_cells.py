@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyfedpriv import limits
-from pyfedpriv.data.masks import read_masks
+from pyfedpriv.data.masks import read_masks, read_priors
 from pyfedpriv.errors import InputError
 
 DRAW = ("--layer", "metal=1/0", "--boundary", "9/0", "--size", 8, "--out", "scll")
@@ -45,7 +45,7 @@ def test_paths_references_units_and_cropping(cli, name, unit):
         "NAND2_X9": box(slice(8), slice(4)),
         "copy": box(slice(4, 8), slice(2)),
         "path": box(slice(2), slice(8)),
-        "turned%2Fref": box(slice(4), slice(6, 8)),
+        "turned/ref": box(slice(4), slice(6, 8)),
     }
     assert ["metal", "4", "1", "1"] in [line.split() for line in output.splitlines()]
 

@@ -137,10 +137,10 @@ def test_aggregate_lets_go_of_each_checkpoint(cli, monkeypatch):
 
     def counted(path):
         alive.append(sum(tensor() is not None for tensor in tensors))
-        state = read_checkpoint(path)
+        state = _named(path)
         tensors.append(weakref.ref(state["w"]))
         return state
 
-    monkeypatch.setattr(checkpoints, "read_checkpoint", counted)
+    monkeypatch.setattr(checkpoints, "_named", counted)
     cli("aggregate", *[checkpoint("a")] * 20, "--out", "mean")
     assert max(alive) <= 2
