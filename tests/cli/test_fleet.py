@@ -137,7 +137,7 @@ def test_aggregate_lets_go_of_each_checkpoint(cli, monkeypatch):
 
     def counted(path):
         alive.append(sum(tensor() is not None for tensor in tensors))
-        state = _named(path)
+        state = read_checkpoint(path)
         tensors.append(weakref.ref(state["w"]))
         return state
 
