@@ -117,6 +117,13 @@ def test_an_only_class_may_be_the_whole_update():
     assert (own.estimates[0].share, own.estimates[0].high) == (pytest.approx(0.8, abs=0.02), 1)
 
 
+def test_a_precise_simulation_leaves_room_for_a_real_round():
+    held, _, other, _ = calibrate(
+        [reading(np.random.default_rng(0), np.array([0.7, 0.3, 0, 0, 0]), 1e-5)], 0.05, 0
+    ).estimates
+    assert (held.low, held.high, other.high) == pytest.approx((0.66, 0.74, 0), abs=1e-3)
+
+
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():
     good = reading(np.random.default_rng(0), np.array([0.5, 0.5, 0, 0, 0]), 0.05)
     poor, useless = (dataclasses.replace(good, channel="other", left=left) for left in (1.5, 50))

@@ -22,6 +22,7 @@ _INTERVAL = 0.90
 _ADAPTIVE_MARGIN = 0.2
 _ADAPTIVE_KEPT = 0.6  # It also evens the shares out, so that a class may show only this part of its own.
 _TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
+_FOUND_MARGIN = 0.04  # In a real round, one class's steps change the gradients of the next.
 _LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
 
 
@@ -93,6 +94,12 @@ class _Clients:
         return float(min(reading.left / max(reading.amounts.sum(), 1e-30) / usual, 999))
 
 
+def _widened(estimate: Estimate, found: float) -> Estimate:
+    """What a misfit scatters over the decoys and the classes that are not found may belong to those that are."""
+    high = max(estimate.high, estimate.share / found)
+    return replace(estimate, low=max(0.0, estimate.low - _FOUND_MARGIN), high=min(1.0, high + _FOUND_MARGIN))
+
+
 def calibrate(
     readings: Sequence[Reading], false_alarms: float, seed: int, *, adaptive: bool = False, tiles: bool = False
 ) -> Calibrated:
@@ -128,12 +135,8 @@ def calibrate(
         absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
         interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (_ADAPTIVE_KEPT if adaptive else 1))
         estimates.append(Estimate(share, *interval, present_above, absent_below, without, least))
-    # What a misfit scatters over the decoys and the classes that are not found may belong to those that are.
     found = sum(each.share for each in estimates if each.share > each.present_above)
-    estimates = [
-        replace(each, high=max(each.high, each.share / found)) if each.share > each.present_above else each
-        for each in estimates
-    ]
+    estimates = [_widened(each, found) if each.share > each.present_above else each for each in estimates]
     names = [reading.channel for reading in readings]
     by_channel = (dict(zip(names, values.tolist(), strict=True)) for values in (misfits, weights))
     return Calibrated(estimates, float(shares[-1].clip(0, 1)), *by_channel)
