@@ -1,19 +1,21 @@
 """Updates and some priors in, a result out."""
 
-import copy
 import dataclasses
 import gc
 from collections.abc import Iterable
 from itertools import chain
+from numbers import Integral
+from types import UnionType
 
 import numpy as np
 import torch
 
+from .apart import copied, plain_torch
 from .attacks.adapted.checkpoint import Adapted
 from .attacks.adapted.shadows import changes_entries
 from .attacks.inversion import invert
 from .attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
-from .data.masks import Priors, highest_label, size_text
+from .data.masks import Priors, highest_label, require_priors, size_text
 from .devices import choose_device
 from .errors import InputError
 from .models.checking import check_parts, check_segmenter
@@ -28,6 +30,11 @@ from .update import Update
 _PRIORS_TO_LOOK_AT = 16
 
 
+def _require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {wanted}, not of type {type(value).__name__}.")
+
+
 class Observer:
     """Attacks one update after another. Those that start from the same weights share their simulations.
 
@@ -35,6 +42,7 @@ class Observer:
     they were.
     """
 
+    @plain_torch()
     def __init__(
         self,
         task: Task,
@@ -44,11 +52,15 @@ class Observer:
         seed: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
+        _require("task", task, Task, "a Task, from make_task")
+        _require("settings", settings, Attack | Inversion | Unmixing | None, "an Attack, an Inversion or an Unmixing")
+        _require("seed", seed, Integral, "a whole number")
+        require_priors(priors)
         if isinstance(settings, Inversion):
             settings = Attack(method="inversion", inversion=settings)
         elif isinstance(settings, Unmixing):
             settings = Attack(method="unmix", unmixing=settings)
-        self._settings, self._seed, self._device = settings or Attack(), seed, choose_device(device)
+        self._settings, self._seed, self._device = settings or Attack(), int(seed), choose_device(device)
         check_priors(priors, self._settings)
         for name, masks in priors.items():
             if masks.shape != task.image_shape[1:]:
@@ -58,7 +70,7 @@ class Observer:
                 )
         self._priors = priors
         check_parts(task.model)
-        self._task = dataclasses.replace(task, model=copy.deepcopy(task.model).to(self._device, torch.float32))
+        self._task = dataclasses.replace(task, model=copied(task.model).to(self._device, torch.float32))
         inverting = self._settings.method == "inversion" or bool(self._settings.inversion.term)
         own = bool(self._settings.inversion.attack)
         obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
@@ -97,9 +109,11 @@ class Observer:
             progress(stage, 1, 1)
         return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))
 
+    @plain_torch()
     def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
         """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
         settings, unmixed, cells, found = self._settings, None, None, None
+        _require("update", update, Update, "an Update, from read_update")
         update.check(self._task.model)
         adapting = changes_entries(Defence.parse(update.defence))
         if adapting and settings.unmixing.single_cells is not None:

@@ -1,6 +1,5 @@
 """A model together with how it is fed and scored."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .apart import copied
 from .errors import InputError
 from .plugins import blaming
 from .seeds import torch_stream
@@ -54,7 +54,7 @@ class Task:
 
 def check_classifier(task: Task, classes: int) -> None:
     """Refuse a model that does not give each image a logit for each class. The model is left as it was."""
-    model, shape = copy.deepcopy(task.model).train(), (2, *task.image_shape)
+    model, shape = copied(task.model).train(), (2, *task.image_shape)
     parameters = [value for value in model.parameters() if value.requires_grad]
     if not parameters:
         raise InputError("The model has no trainable parameters. Unfreeze those that the clients train.")

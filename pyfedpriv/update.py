@@ -1,6 +1,5 @@
 """What an observer sees of one round, and the checkpoints it comes in."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from .apart import copied
 from .errors import InputError
 
 State = dict[str, Tensor]
@@ -35,7 +35,7 @@ class Update:
 
     def as_trained(self, model: nn.Module) -> nn.Module:
         """A copy at the starting weights, in training. A BatchNorm that counted no batch while others did is frozen."""
-        model = copy.deepcopy(model).float().train()
+        model = copied(model).float().train()
         model.load_state_dict(self.before)
         keys = {name: f"{name}.num_batches_tracked" for name, _ in model.named_modules()}
         counters = {name: key for name, key in keys.items() if key in self.sent}

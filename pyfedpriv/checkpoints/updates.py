@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ..apart import plain_torch
 from ..errors import InputError
 from ..settings.defences import tidied
 from ..update import State, Update
@@ -36,6 +37,7 @@ def _sent_weights(before: State, after: State, model: nn.Module, names: list[str
     }
 
 
+@plain_torch()
 def read_update(
     model: nn.Module,
     before: Weights,
@@ -54,6 +56,8 @@ def read_update(
     forms = {"after": after, "difference": difference, "gradient": gradient}
     if len(chosen := [(form, other) for form, other in forms.items() if other is not None]) != 1:
         raise InputError("Give one of after, difference and gradient.")
+    if not rate > 0:
+        raise InputError(f"rate must be above 0, not {rate!r}.")
     ((form, other),) = chosen
     names = [str(each) if isinstance(each, str | Path) else name for name, each in (("before", before), *chosen)]
     (start, filled), (given, _) = load_state(before, model, "before"), load_state(other, model, form, partial=True)

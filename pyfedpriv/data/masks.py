@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,6 +69,11 @@ def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.
     top = int(mask.max())
     covers = [move((mask == label).astype(np.float32)) for label in range(top, 0, -1)] or [move(np.float32(1) * mask)]
     return (max(top, 1) - np.argmax([*covers, 1 - np.sum(covers, 0)], 0)).astype(mask.dtype)
+
+
+def require_priors(priors: object) -> None:
+    if not isinstance(priors, Mapping) or not priors or not all(isinstance(own, Masks) for own in priors.values()):
+        raise InputError("priors must hold masks by class. Read their folder with read_priors.")
 
 
 def highest_label(groups: Iterable[Masks]) -> int:

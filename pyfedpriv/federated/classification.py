@@ -1,12 +1,12 @@
 """A classifier as a task, and labelled images as clients."""
 
-import copy
 from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from ..apart import copied
 from ..data.labelled import Labelled, Split
 from ..models import build_classifier
 from ..task import Task, check_classifier
@@ -22,7 +22,7 @@ def classifier_task(data: Labelled, model: nn.Module | None, seed: int, device: 
 def checked_classifier(
     image_shape: tuple[int, ...], classes: int, model: nn.Module | None, seed: int, device: torch.device | str
 ) -> Task:
-    model = build_classifier(image_shape[0], classes, seed) if model is None else copy.deepcopy(model)
+    model = build_classifier(image_shape[0], classes, seed) if model is None else copied(model)
     task = Task(model.to(device), image_shape, functional.cross_entropy, predict=partial(torch.softmax, dim=1))
     check_classifier(task, classes)
     return task

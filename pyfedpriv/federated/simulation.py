@@ -1,6 +1,5 @@
 """Simulated federations that learn to segment SEM images."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..apart import copied
 from ..checkpoints.matching import load_state
 from ..data.holdings import Holding
 from ..data.masks import Priors, highest_label, require_one_size
@@ -108,7 +108,7 @@ def simulate(
     labels, training = highest_label(holding.masks for holding in holdings), settings.training
     holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
     require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})
-    model = build_segmenter(settings.network, seed) if model is None else copy.deepcopy(model)
+    model = build_segmenter(settings.network, seed) if model is None else copied(model)
     task = build_task(model.to(device, torch.float32), holdings[0].masks.shape, labels, settings.interface)
     check_segmenter(task, labels)
     clients, samples = [_as_client(each, device) for each in holdings], [len(each.masks) for each in holdings]

@@ -1,6 +1,5 @@
 """Trying a segmenter before any long work. The model and the random state are left as they were."""
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ..apart import copied
 from ..errors import InputError
 from ..plugins import describe
 from ..seeds import torch_stream
@@ -44,7 +44,7 @@ def check_parts(model: nn.Module) -> None:
 @contextmanager
 def trying(model: nn.Module, shape: tuple[int, ...]) -> Iterator[tuple[nn.Module, Layers, Tensor]]:
     """A copy in training, its layers, and two images of that shape. A failure inside is blamed on its layer."""
-    model = copy.deepcopy(model).float().train()
+    model = copied(model).float().train()
     layers = Layers(model)
     with torch.enable_grad(), torch_stream(0, "check"):
         try:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.masks import Priors, highest_label
+from ..apart import plain_torch
+from ..data.masks import Priors, highest_label, require_priors
 from ..errors import InputError
 from ..plugins import load_function
 from ..settings.interface import Interface, names_code, numbers
@@ -107,11 +108,11 @@ def build_task(
 
 
 def task_for(model: nn.Module, priors: Priors, interface: Interface, function: Loss | None = None) -> Task:
-    if not isinstance(priors, Mapping) or not priors:
-        raise InputError("priors must hold masks by class. Read their folder with read_priors.")
+    require_priors(priors)
     return build_task(model, next(iter(priors.values())).shape, highest_label(priors.values()), interface, function)
 
 
+@plain_torch()
 def make_task(
     model: nn.Module,
     priors: Priors,

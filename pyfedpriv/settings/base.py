@@ -30,8 +30,13 @@ def value_type(field: Field[Any]) -> Any:
     return (get_args(field.type) or (field.type,))[0]
 
 
+def plain(value: Any) -> Any:
+    """NumPy's and torch's numbers as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _checked(field: Field[Any], value: Any) -> Any:
-    kind, rules = value_type(field), field.metadata
+    kind, rules, value = value_type(field), field.metadata, plain(value)
     if value is None and get_args(field.type):
         return None
     if kind is float and type(value) is int:

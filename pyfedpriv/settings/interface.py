@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..errors import InputError
-from .base import Settings, setting
+from .base import Settings, plain, setting
 
 LOSSES = ("bce", "cross-entropy", "dice", "mse", "raw-mse")
 _ALIASES = {"ce": "cross-entropy", "crossentropy": "cross-entropy"}
@@ -37,7 +37,7 @@ class Interface(Settings):
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std", "output_key"):  # Python and TOML give numbers and lists.
-            if isinstance(value := getattr(self, name), int | float | list | tuple):
+            if isinstance(value := plain(getattr(self, name)), int | float | list | tuple):
                 text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
                 object.__setattr__(self, name, text)
         super().__post_init__()

@@ -1,13 +1,16 @@
 """Models as users write them, trained by a plain loop."""
 
 import copy
+import threading
 from collections import namedtuple
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 import pyfedpriv
 from pyfedpriv import InputError, Inversion, Unmixing, make_task
@@ -38,6 +41,14 @@ class Awkward(Net):
         self.first.requires_grad_(False)
         self.third.weight = self.second[0].weight
         self.unused = nn.Linear(3, 3)
+
+
+class Pruned(Net):
+    """The pruned weight is a result of autograd, as under weight_norm."""
+
+    def __init__(self):
+        super().__init__()
+        prune.l1_unstructured(self.third, "weight", 0.3)
 
 
 class Once(nn.Module):
@@ -99,6 +110,7 @@ def imagenet(images):
 
 MODELS = {
     "awkward": (Awkward, {}, {}),
+    "pruned": (Pruned, {}, {}),
     "frozen norm": (Net, {"prepare": lambda model: model.first.eval()}, {}),
     "group norm": (lambda: Net(norm=lambda n: nn.GroupNorm(2, n)), {"loss": dice}, {"loss": "dice"}),
     "instance norm": (
@@ -232,3 +244,40 @@ def test_an_audit_of_two_state_dicts_leaves_the_caller_alone(priors, unseen, tmp
     assert capfd.readouterr() == ("", "")
     with pytest.raises(InputError, match="already holds files"):
         pyfedpriv.write_report(result, tmp_path)
+
+
+@contextmanager
+def default_float64():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_callers_modes_and_kinds_of_number_change_nothing(priors, unseen):
+    seen = one_round(model := Net(), unseen["metal"])
+
+    def audit(number=int):
+        task = make_task(model, priors, input_mean=number(0))
+        update = pyfedpriv.read_update(model, seen.before, seen.sent)
+        return pyfedpriv.attack(task, update, priors, Unmixing(batches=number(3)), seed=number(1)).shares
+
+    expected = audit()
+    with torch.inference_mode(), torch.autocast("cpu"), default_float64():
+        assert audit(np.int64) == expected
+
+
+def test_wrong_arguments_are_named(priors, unseen):
+    update = one_round(model := Net(), unseen["metal"])
+    right = {"task": make_task(model, priors), "update": update, "priors": priors}
+    wrong = {"task": model, "update": update.sent, "priors": unseen, "settings": "unmix", "seed": None}
+    for name, value in wrong.items():
+        with pytest.raises(InputError, match=f"^{name} must"):
+            pyfedpriv.attack(**right | {name: value})
+    with pytest.raises(InputError, match="rate must be above 0"):
+        pyfedpriv.read_update(model, update.before, gradient=update.sent, rate=-1)
+    model.lock = threading.Lock()
+    with pytest.raises(InputError, match=r"deepcopy.*lock"):
+        make_task(model, priors)
