@@ -49,6 +49,9 @@ def test_auto_gives_verdicts_and_a_page_that_no_name_or_truth_changes(cli, run):
 
 
 def test_single_cells_over_two_rounds(cli, run):
+    # On the fixture's narrow model, the AUC varies by 0.15 with the seed and with rounding.
+    wider = ("--width", 16, "--depth", 2, "--rounds", 10, "--epochs", 1, "--rate", 0.03, "--keep", 2)
+    cli("simulate", "--client", "lab", "--client", "scll/diffusion", *wider, "--out", "run", "--force")
     cli(*ATTACK, "--method", "unmix", "--single-cells", "metal", "--pool", 2)
     cells = result()["single_cells"]
     assert (cells["rounds"], len(cells["cells"])) == (2, 16)
