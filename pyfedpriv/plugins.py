@@ -1,5 +1,6 @@
 """Users' own code, named as FILE.py:FUNCTION."""
 
+import hashlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from .errors import ComputationError, InputError
-from .seeds import digest
 
 
 def split_reference(reference: str) -> tuple[Path, str]:
@@ -41,7 +41,8 @@ def blaming(what: str) -> Iterator[None]:
 def load_function(reference: str) -> Callable[..., Any]:
     """Run the file, as Python would run a script (it can import its neighbours), and return the function."""
     path, name = split_reference(reference)
-    spec = importlib.util.spec_from_file_location(f"_pyfedpriv_user_{digest(str(path.resolve()))[:12]}", path)
+    place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]
+    spec = importlib.util.spec_from_file_location(f"_pyfedpriv_user_{place}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (folder := str(path.resolve().parent)) not in sys.path:

@@ -162,7 +162,7 @@ def test_a_run_from_a_later_release(cli, attack):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("from pyfedpriv.cli import main; main(['attack', '--help'], standalone_mode=False)", ["torch"]),
+        ("from pyfedpriv.cli import main; main(['attack', '--help'], standalone_mode=False)", ["torch", "numpy"]),
         ("from pyfedpriv import *; import pyfedpriv.experiment, pyfedpriv.report.attack", ["gdstk", "ray"]),
     ],
 )
