@@ -14,17 +14,17 @@ import torch
 from measuring import peak_gb, timed
 from torch import Tensor
 
-from pyfedpriv.attacks.descent import descend, starting_images
-from pyfedpriv.attacks.engines.base import Step
-from pyfedpriv.attacks.engines.reference import Reference
-from pyfedpriv.attacks.engines.selection import choose_engine
-from pyfedpriv.attacks.inversion import prepare
-from pyfedpriv.attacks.objective import Objective, matching_loss
+from pyfedpriv.attacks.inversion.descent import descend, starting_images
+from pyfedpriv.attacks.inversion.engines.base import Step
+from pyfedpriv.attacks.inversion.engines.reference import Reference
+from pyfedpriv.attacks.inversion.engines.selection import choose_engine
+from pyfedpriv.attacks.inversion.objective import Objective, matching_loss
+from pyfedpriv.attacks.inversion.reconstruction import prepare
+from pyfedpriv.core.task import Task
+from pyfedpriv.core.update import Update
 from pyfedpriv.data.masks import Masks
 from pyfedpriv.models import build_segmenter, channels_last
 from pyfedpriv.settings import Inversion, Network
-from pyfedpriv.task import Task
-from pyfedpriv.update import Update
 
 Variants = Iterator[tuple[str, int, Callable[[], Any]]]
 """For each variant: its name, how many priors a call advances, and the call."""

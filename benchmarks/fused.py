@@ -9,11 +9,11 @@ import click
 import torch
 from measuring import RESULTS, machine, spread, timed
 
-from pyfedpriv.attacks.cpu.simd import follow_torch_threads
-from pyfedpriv.attacks.fused import Matching, add_total_variation
-from pyfedpriv.attacks.objective import layer_weights, matching_loss, total_variation
+from pyfedpriv.attacks.inversion.cpu.simd import follow_torch_threads
+from pyfedpriv.attacks.inversion.fused import Matching, add_total_variation
+from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
 from pyfedpriv.cli.display import table
-from pyfedpriv.devices import choose_device
+from pyfedpriv.core.devices import choose_device
 from pyfedpriv.models.segmenters import UNet
 
 

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from measuring import RESULTS, machine
 
 from pyfedpriv.cli.display import table
+from pyfedpriv.core.devices import choose_device
 from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.devices import choose_device
-from pyfedpriv.experiment import train_clients
+from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.report.figures import drawing, png
 from pyfedpriv.settings import Simulation
 

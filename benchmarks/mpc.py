@@ -16,15 +16,15 @@ from measuring import RESULTS, machine, spread
 from mpc_baselines import against_stock_client, plain_tls
 
 from pyfedpriv.cli.display import table
+from pyfedpriv.core.update import State
 from pyfedpriv.federated.guidance import normalised
 from pyfedpriv.models import build_classifier
 from pyfedpriv.mpc.local import local_mean
-from pyfedpriv.mpc.protocols import PROTOCOLS
 from pyfedpriv.mpc.spdz.backend import SpdzMean
 from pyfedpriv.mpc.spdz.parties import check_host
 from pyfedpriv.mpc.spdz.workspace import temporary_workspace
 from pyfedpriv.settings import Secure
-from pyfedpriv.update import State
+from pyfedpriv.settings.protocols import PROTOCOLS
 
 PARTS = ("round", "stock", "protocols", "clients")
 CLIENTS = 10

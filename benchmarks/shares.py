@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from measuring import RESULTS, machine, timed
 
+from pyfedpriv.core.update import write_checkpoint
 from pyfedpriv.models import build_classifier
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.shares import LARGEST, SCALE, split
-from pyfedpriv.update import write_checkpoint
 
 
 def plain_split(values: np.ndarray, weight: float) -> tuple[np.ndarray, ...]:

@@ -11,16 +11,16 @@ import torch
 from measuring import RESULTS, machine
 from sklearn.metrics import roc_auc_score
 
-from pyfedpriv.attacks.descent import descend, starting_images
-from pyfedpriv.attacks.engines.selection import choose_engine
-from pyfedpriv.attacks.inversion import prepare
-from pyfedpriv.attacks.stopping import MOST_ITERATIONS
+from pyfedpriv.attacks.inversion.descent import descend, starting_images
+from pyfedpriv.attacks.inversion.dice import binarise, dice
+from pyfedpriv.attacks.inversion.engines.selection import choose_engine
+from pyfedpriv.attacks.inversion.reconstruction import prepare
+from pyfedpriv.attacks.inversion.stopping import MOST_ITERATIONS
 from pyfedpriv.cli.display import table
+from pyfedpriv.core.devices import choose_device
 from pyfedpriv.data.masks import read_priors
-from pyfedpriv.devices import choose_device
-from pyfedpriv.experiment import attack_client, train_clients
+from pyfedpriv.experiments.layers import attack_client, train_clients
 from pyfedpriv.federated.simulation import split_classes
-from pyfedpriv.scoring.dice import binarise, dice
 from pyfedpriv.settings import Experiment
 
 

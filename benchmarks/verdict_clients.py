@@ -9,18 +9,18 @@ import cv2
 import numpy as np
 import torch
 
+from pyfedpriv.core.seeds import stream
+from pyfedpriv.core.task import Task
+from pyfedpriv.core.update import State, Update, snapshot
 from pyfedpriv.data.masks import Masks, Priors, read_priors
 from pyfedpriv.data.sem import render
 from pyfedpriv.data.signs import synthetic_signs
-from pyfedpriv.experiment import as_noise
+from pyfedpriv.experiments.layers import as_noise
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.federated.loop import Federation
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.models import build_segmenter
-from pyfedpriv.seeds import stream
 from pyfedpriv.settings import Imaging, Network, Training
-from pyfedpriv.task import Task
-from pyfedpriv.update import State, Update, snapshot
 
 IMAGES = 50
 KEPT_ROUNDS = 10

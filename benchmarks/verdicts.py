@@ -23,10 +23,10 @@ from verdict_tables import print_tables, summarise
 
 from pyfedpriv import Attack, Inversion, Observer, Unmixing
 from pyfedpriv.attacks.unmixing.checkpoint import Checkpoint
-from pyfedpriv.devices import choose_device
-from pyfedpriv.outputs import write_whole
-from pyfedpriv.scoring.metrics import cell_metrics, membership_metrics
-from pyfedpriv.seeds import stream
+from pyfedpriv.audit.metrics import cell_metrics, membership_metrics
+from pyfedpriv.core.devices import choose_device
+from pyfedpriv.core.outputs import write_whole
+from pyfedpriv.core.seeds import stream
 from pyfedpriv.settings import Imaging, Training
 
 # A kind of federation, and each row's clients, which its federations divide. The rows of a line share an observer.

@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .audit import Observer, attack
-    from .checkpoints.matching import Weights
-    from .checkpoints.updates import read_update
+    from .audit.observer import Observer, attack
+    from .audit.result import Result
+    from .core.errors import ComputationError, InputError
+    from .core.progress import Progress
+    from .core.task import Task
+    from .core.update import Update
     from .data.masks import Priors, read_priors
-    from .errors import ComputationError, InputError
     from .federated.defences import apply_defence
     from .federated.flower import record_flower
+    from .models.checkpoints.matching import Weights
+    from .models.checkpoints.updates import read_update
     from .models.tasks import make_task
-    from .progress import Progress
     from .report.attack import write_report
-    from .scoring.result import Result
     from .settings import Attack, Inversion, Unmixing
-    from .task import Task
-    from .update import Update
 
 __all__ = [
     "Attack",
@@ -45,20 +45,20 @@ __all__ = [
 ]
 
 _MODULES = {
-    "audit": ("Observer", "attack"),
-    "checkpoints.matching": ("Weights",),
-    "checkpoints.updates": ("read_update",),
+    "audit.observer": ("Observer", "attack"),
+    "models.checkpoints.matching": ("Weights",),
+    "models.checkpoints.updates": ("read_update",),
     "data.masks": ("Priors", "read_priors"),
-    "errors": ("ComputationError", "InputError"),
+    "core.errors": ("ComputationError", "InputError"),
     "federated.defences": ("apply_defence",),
     "federated.flower": ("record_flower",),
     "models.tasks": ("make_task",),
-    "progress": ("Progress",),
+    "core.progress": ("Progress",),
     "report.attack": ("write_report",),
-    "scoring.result": ("Result",),
+    "audit.result": ("Result",),
     "settings": ("Attack", "Inversion", "Unmixing"),
-    "task": ("Task",),
-    "update": ("Update",),
+    "core.task": ("Task",),
+    "core.update": ("Update",),
 }
 
 

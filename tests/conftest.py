@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from pyfedpriv.cli import main
 from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiment import train_clients
+from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.settings import Simulation
 
 if not torch.cuda.is_available():

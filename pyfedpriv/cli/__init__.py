@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from ..errors import ComputationError, InputError
-from ..plugins import describe
+from ..core.errors import ComputationError, InputError
+from ..core.plugins import describe
 from .aggregate import aggregate
 from .attack import attack, demo
 from .cells import cells

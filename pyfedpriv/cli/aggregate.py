@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from ..core.errors import InputError
 from ..settings import Secure
 from . import display, options
 
@@ -32,10 +32,10 @@ def aggregate(checkpoints: tuple[Path, ...], samples: str | None, out: Path, for
     if out.exists() and not force:
         raise InputError(f"{out} exists. Give another --out, or --force to replace it.")
 
+    from ..core.outputs import write_whole
+    from ..core.update import checkpoint_bytes
     from ..mpc.backends import NOTICES, secure_mean
     from ..mpc.checkpoints import mean_of_files
-    from ..outputs import write_whole
-    from ..update import checkpoint_bytes
 
     with secure_mean(settings) as mean:
         for warning in settings.warnings(len(checkpoints)):

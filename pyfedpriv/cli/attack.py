@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..errors import InputError
-from ..progress import Progress
+from ..core.errors import InputError
+from ..core.progress import Progress
 from ..settings import PRESETS, Attack, Experiment, Interface, Simulation
 from ..settings.defences import Defence
 from . import display, options
@@ -19,9 +19,9 @@ from .simulate import refuse_network_flags
 if TYPE_CHECKING:
     from torch import nn
 
+    from ..audit.result import Result
+    from ..core.update import Update
     from ..data.masks import Priors
-    from ..scoring.result import Result
-    from ..update import Update
 
 
 @click.command()
@@ -98,8 +98,8 @@ def attack(
     if model:
         refuse_network_flags(values)
 
+    from ..core.devices import choose_device
     from ..data.masks import read_priors
-    from ..devices import choose_device
     from ..models import load_model
 
     priors, module = read_priors(folder), load_model(model, seed) if model else None
@@ -126,8 +126,8 @@ def attack(
 @options.force
 def demo(out: Path, seed: int, device: str, force: bool) -> None:
     """Run the whole attack on made-up cells, with nothing to download."""
+    from ..core.devices import choose_device
     from ..data.synthetic import synthetic_priors
-    from ..devices import choose_device
 
     priors, settings = synthetic_priors(size=48, seed=seed), Experiment().updated({"images": 40})
     client = list(priors).index("metal")
@@ -148,7 +148,7 @@ def _attack_run(
     **common: Any,
 ) -> Iterator["Result"]:
     from ..attacks.adapted.shadows import changes_entries
-    from ..audit import Observer
+    from ..audit.observer import Observer
     from ..federated.runs import Run
     from ..models.tasks import task_for
 
@@ -177,8 +177,8 @@ def _attack_run(
 def _attack_checkpoints(
     before: Path, form: str, other: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
 ) -> Iterator["Result"]:
-    from .. import audit
-    from ..checkpoints.updates import read_update
+    from ..audit import observer as audit
+    from ..models.checkpoints.updates import read_update
     from ..models.tasks import task_for
 
     rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
@@ -191,8 +191,8 @@ def _simulate_and_attack(
     clients: list[int], model: "nn.Module | None", priors: "Priors", settings: Experiment, **common: Any
 ) -> Iterator["Result"]:
     from ..attacks.unmixing.checkpoint import check_priors
-    from ..experiment import attack_clients, check_client, train_clients
-    from ..plugins import load_function
+    from ..core.plugins import load_function
+    from ..experiments.layers import attack_clients, check_client, train_clients
 
     check_client(max(clients), len(priors))
     check_priors(priors, settings, simulated=True)
@@ -204,7 +204,7 @@ def _simulate_and_attack(
 
 def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> None:
     """Several clients get a folder each."""
-    from ..outputs import staged
+    from ..core.outputs import staged
     from ..report.attack import attack_files, drop_old_pictures
 
     with staged(out, marker="result.json", force=force) as stage:

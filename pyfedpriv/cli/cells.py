@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from .. import limits
-from ..errors import InputError
+from ..core import limits
+from ..core.errors import InputError
 from . import display, options
 
 _TILES = 100
@@ -64,10 +64,10 @@ def cells(
     force: bool,
 ) -> None:
     """Draw a GDS or OASIS cell library as a folder of masks for each class."""
+    from ..core.seeds import stream
     from ..data.layouts import Layer, Library, one_row_high, paper_selection, parse_layer
     from ..data.masks import tiled
     from ..data.priors import add_priors, check_class_name
-    from ..seeds import stream
 
     classes: dict[str, list[Layer]] = {}
     for text in layers:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import ComputationError, InputError
+from ..core.errors import ComputationError, InputError
 from ..settings import Trial
 from ..settings.defences import CHOICES, tidied
 from . import display, options
@@ -63,9 +63,9 @@ def defend(
     if model:
         refuse_network_flags(values)
 
-    from ..defending import advice, ladder
-    from ..devices import choose_device
-    from ..outputs import json_bytes, locked, read_versioned, write_together
+    from ..core.devices import choose_device
+    from ..core.outputs import json_bytes, locked, read_versioned, write_together
+    from ..experiments.defending import advice, ladder
     from ..report.defences import defence_files
     from ..sweep import driver, executors
     from ..sweep.jobs.base import Reader

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..progress import Progress
+from ..core.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -7,7 +7,7 @@ import click
 from . import display
 
 if TYPE_CHECKING:
-    from ..scoring.result import Result
+    from ..audit.result import Result
 
 _CELLS = 5
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..errors import InputError
+from ..core.errors import InputError
 from . import display, options
 
 _config = click.argument("config", type=options.PATH)
@@ -26,7 +26,7 @@ def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
 
     Make each on its own host, and hand round only the .pem file. Without NAMES it makes all, for a trial.
     """
-    from ..mpc.deployment.config import read_deployment
+    from ..deployment.config import read_deployment
 
     deployment = read_deployment(config)
     wanted = [deployment.credentials(name) for name in dict.fromkeys(names or deployment.names())]
@@ -50,9 +50,9 @@ def server(config: Path, number: int, listen: str | None, isolate: bool) -> None
     """Run server NUMBER until it is stopped. It needs MP-SPDZ, in the folder MP_SPDZ_HOME."""
     import asyncio
 
-    from ..mpc.deployment import network
-    from ..mpc.deployment.config import Address, read_deployment
-    from ..mpc.deployment.server import Server
+    from ..deployment import network
+    from ..deployment.config import Address, read_deployment
+    from ..deployment.server import Server
     from ..mpc.spdz.parties import check_host
     from ..mpc.spdz.workspace import temporary_workspace
 
@@ -84,15 +84,15 @@ def coordinator(
     config: Path, data: Path | None, listen: str | None, out: Path, seed: int | None, device: str, force: bool
 ) -> None:
     """Start the rounds, and save the model. Repeat the command to resume after an interruption."""
-    from ..mpc.deployment.config import Address, read_deployment
+    from ..deployment.config import Address, read_deployment
 
     deployment = read_deployment(config)
     address = Address.parse(listen, "--listen") if listen else deployment.coordinator
     for warning in deployment.secure.warnings(deployment.secure.min_clients):
         display.note(f"Warning: {warning}")
 
-    from ..devices import choose_device
-    from ..mpc.deployment.coordinator import coordinate
+    from ..core.devices import choose_device
+    from ..deployment.coordinator import coordinate
 
     chosen = choose_device(device)
     result = coordinate(deployment, out, address, data=data, seed=seed, device=chosen, force=force, log=display.note)
@@ -107,14 +107,14 @@ def coordinator(
 @options.device
 def client(config: Path, name: str, data: Path, device: str) -> None:
     """Train as the client NAME until the coordinator has finished."""
-    from ..mpc.deployment.config import read_deployment
+    from ..deployment.config import read_deployment
 
     deployment = read_deployment(config)
     for warning in deployment.secure.warnings(deployment.secure.min_clients):
         display.note(f"Warning: {warning}")
 
-    from ..devices import choose_device
-    from ..mpc.deployment.client import Participant
+    from ..core.devices import choose_device
+    from ..deployment.client import Participant
 
     participant = Participant(deployment, name, data, choose_device(device), display.note)
     participant.run()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from ..core.errors import InputError
 from ..settings import PRESETS, Network, Simulation
 from . import display, options
 
@@ -46,13 +46,13 @@ def simulate(
     if model:
         refuse_network_flags(values)
 
+    from ..core.devices import choose_device
+    from ..core.outputs import staged
     from ..data.holdings import read_holding
     from ..data.masks import size_text
-    from ..devices import choose_device
     from ..federated import runs, simulation
     from ..federated.private import privacy_text
     from ..models import load_model
-    from ..outputs import staged
 
     holdings, last = [read_holding(folder, settings.size) for folder in clients], settings.training.rounds
     module, chosen = load_model(model, seed) if model else None, choose_device(device)

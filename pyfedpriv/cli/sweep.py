@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ..errors import ComputationError
+from ..core.errors import ComputationError
 from . import display, options
 
 
@@ -21,11 +21,11 @@ from . import display, options
 @options.device
 def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
-    from ..outputs import locked, write_together
+    from ..core.outputs import locked, write_together
     from ..report.curves import curves_png
-    from ..report.sweep import sweep_plots
     from ..sweep import driver, executors, tables
     from ..sweep.jobs import JOBS
+    from ..sweep.plots import sweep_plots
     from ..sweep.store import Store
 
     def start() -> executors.Executor:

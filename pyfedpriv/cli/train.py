@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import InputError
+from ..core.errors import InputError
 from ..settings import Fleet, Leak
 from . import display, options
 
@@ -26,16 +26,16 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     """Train a classifier on skewed clients. Repeat the command to resume after an interruption."""
     settings = Fleet().updated(options.given(values))
 
+    from ..core.devices import choose_device
+    from ..core.outputs import contents, json_bytes, staged
+    from ..core.update import write_checkpoint
     from ..data.folders import read_labelled
-    from ..devices import choose_device
     from ..federated.fleet import train_fleet
     from ..federated.private import privacy_text
     from ..federated.resuming import PROGRESS
     from ..models import load_model
     from ..mpc.backends import NOTICES, check_backend
-    from ..outputs import contents, json_bytes, staged
     from ..report.curves import curves_png
-    from ..update import write_checkpoint
 
     check_backend(settings.secure)
     chosen, module = choose_device(device), load_model(model, seed) if model else None
@@ -83,11 +83,11 @@ def labels(data: Path | None, model: str | None, out: Path, seed: int, device: s
     """Infer each client's commonest class from what a FedLEx server sees, and from what a PPFLex server sees."""
     settings = Leak().updated(options.given(values))
 
+    from ..core.devices import choose_device
+    from ..core.outputs import json_bytes, staged
     from ..data.folders import read_labelled
-    from ..devices import choose_device
-    from ..leakage import measure_leak
+    from ..experiments.labels import measure_leak
     from ..models import load_model
-    from ..outputs import json_bytes, staged
 
     chosen, module = choose_device(device), load_model(model, seed) if model else None
     with staged(out, marker="result.json", force=force) as stage:

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .images import image_files, read_image, subfolders
 from .labelled import FILE_SIZE, Labelled, Split, labelled, read_archive, require_room, resized
 from .signs import synthetic_signs

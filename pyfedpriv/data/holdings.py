@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .images import image_files, image_shape, pieces, read_image
 from .mask_files import read_mask
 from .masks import Masks, read_masks, require_one_size, require_room, size_text

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from .. import limits
-from ..errors import InputError
+from ..core import limits
+from ..core.errors import InputError
 
 _SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".ppm", ".pgm"}
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from .. import limits
-from ..errors import InputError
-from ..seeds import digest, stream
+from ..core import limits
+from ..core.errors import InputError
+from ..core.seeds import digest, stream
 
 FILE_SIZE = 32
 

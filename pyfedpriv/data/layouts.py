@@ -17,9 +17,9 @@ from statistics import median, mode
 import gdstk
 import numpy as np
 
-from .. import limits
-from ..errors import InputError
-from ..seeds import digest
+from ..core import limits
+from ..core.errors import InputError
+from ..core.seeds import digest
 from .masks import Masks
 from .raster import rasterise
 from .tiles import SAMPLES, Cells

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from .. import limits
-from ..errors import InputError
+from ..core import limits
+from ..core.errors import InputError
 from .images import opaque, opened
 
 _SOLID = 0.01  # Of the picture. Soft edges have no flat areas of that size.

@@ -11,9 +11,9 @@ from urllib.parse import quote, unquote
 import cv2
 import numpy as np
 
-from .. import limits
-from ..errors import InputError
-from ..seeds import digest, stream
+from ..core import limits
+from ..core.errors import InputError
+from ..core.seeds import digest, stream
 from . import tiles
 from .images import image_files, image_shape, subfolders
 from .mask_files import mask_bytes, read_mask

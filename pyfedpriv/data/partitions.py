@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 def check_partition(samples: int, clients: int) -> None:

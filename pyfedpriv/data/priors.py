@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError
-from ..outputs import staged
+from ..core.errors import InputError
+from ..core.outputs import staged
 from . import tiles
 from .images import image_files, subfolders
 from .mask_files import read_mask

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from .. import limits
+from ..core import limits
 from ..settings import Imaging
 
 LEVELS = (0.0, 1.0, *(np.resize([2.0, 1.5, 0.5, 2.5], limits.LABELS - 1).tolist()))

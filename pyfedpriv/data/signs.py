@@ -5,7 +5,7 @@ from itertools import product
 import cv2
 import numpy as np
 
-from ..seeds import stream
+from ..core.seeds import stream
 from .labelled import Labelled, Split, resized
 
 _CORNERS = {"triangle": 3, "diamond": 4, "pentagon": 5, "circle": 32}

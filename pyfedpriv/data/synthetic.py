@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..seeds import stream
+from ..core.seeds import stream
 from .masks import Masks, Priors
 from .raster import rasterise
 

@@ -9,9 +9,9 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from .. import limits
-from ..errors import InputError
-from ..seeds import digest
+from ..core import limits
+from ..core.errors import InputError
+from ..core.seeds import digest
 
 FILE = "cells.safetensors"
 FORMAT = 1

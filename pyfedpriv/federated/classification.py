@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..apart import copied
+from ..core.apart import copied
+from ..core.task import Task, check_classifier
 from ..data.labelled import Labelled, Split
 from ..models import build_classifier
-from ..task import Task, check_classifier
 from .local import Client
 
 _BATCH = 128

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.update import State, check_state
 from ..settings.defences import Defence, LocalStatistics, Noise, PrivateSgd, Quantise, SecureMean, TopK
-from ..update import State, check_state
 
 RandomBytes = Callable[[int], bytes]
 _REPLICATED_SHARES = 48  # Bytes for a value: two shares of 8 to each of three servers.

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..core.progress import Progress, silent
+from ..core.seeds import digest, stream, torch_stream
+from ..core.update import State, checkpoint_bytes, snapshot
 from ..data.labelled import Labelled
 from ..data.partitions import dirichlet_partition
 from ..mpc.backends import SecureMean, secure_mean
-from ..progress import Progress, silent
-from ..seeds import digest, stream, torch_stream
 from ..settings import Fleet
 from ..settings.defences import LocalStatistics
-from ..update import State, checkpoint_bytes, snapshot
 from .classification import accuracy, as_client, classifier_task
 from .guidance import combined, explore
 from .local import use_own_statistics

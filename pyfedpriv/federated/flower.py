@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..checkpoints.updates import read_update
-from ..errors import InputError
-from ..outputs import contents, locked, staged
-from ..plugins import describe
-from ..update import Update
+from ..core.errors import InputError
+from ..core.outputs import contents, locked, staged
+from ..core.plugins import describe
+from ..core.update import Update
+from ..models.checkpoints.updates import read_update
 from .runs import MANIFEST, TRUTH, RunWriter
 
 Strategy = TypeVar("Strategy")

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import torch
 
-from ..errors import ComputationError
+from ..core.errors import ComputationError
+from ..core.update import Aggregator, State
 from ..settings import Training
-from ..update import State
-from .loop import Aggregator, Federation
+from .loop import Federation
 
 
 def explore(federation: Federation, client: int, training: Training) -> State:

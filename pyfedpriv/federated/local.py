@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
+from ..core.task import Task
+from ..core.update import State
 from ..settings import Training
 from ..settings.defences import Defence, PrivateSgd
-from ..task import Task
-from ..update import State
 from .private import private_steps
 
 

@@ -6,17 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import ComputationError, InputError
-from ..seeds import stream, torch_stream
+from ..core.errors import ComputationError, InputError
+from ..core.seeds import stream, torch_stream
+from ..core.task import Task
+from ..core.update import Aggregator, State, Update, listing, rounded_like, snapshot
 from ..settings import Training
 from ..settings.defences import Defence
-from ..task import Task
-from ..update import State, Update, listing, snapshot
 from .defences import Payload, check_defence
 from .local import Client, train_locally
-
-Aggregator = Callable[[Iterable[State], Sequence[int]], State]
-"""Takes the clients' tensors and weights to their mean, in float64."""
 
 
 def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
@@ -26,14 +23,6 @@ def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
         for name, value in state.items():
             total.setdefault(name, torch.zeros_like(value, dtype=torch.float64)).add_(value, alpha=weight)
     return {name: value / sum(weights) for name, value in total.items()}
-
-
-def rounded_like(mean: State, like: State) -> State:
-    """Back to each tensor's own type. Counters go to the nearest whole number."""
-    return {
-        name: (value if like[name].is_floating_point() else value.round()).to(like[name])
-        for name, value in mean.items()
-    }
 
 
 @dataclass

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.task import Task
 from ..settings import Training
 from ..settings.defences import Defence, PrivateSgd
-from ..task import Task
 
 PROTECTS = (
     "Epsilon bounds what the updates tell about any one image of a client. It does not hide which class a client "

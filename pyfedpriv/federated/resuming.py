@@ -7,9 +7,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..errors import InputError
-from ..outputs import write_whole
-from ..update import listing, read_checkpoint
+from ..core.errors import InputError
+from ..core.outputs import write_whole
+from ..core.update import listing, read_checkpoint
 from .loop import Federation
 
 FORMAT = 1

@@ -8,16 +8,15 @@ from typing import Any
 
 from torch import nn
 
+from ..core.errors import InputError
+from ..core.outputs import json_bytes, read_versioned
+from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
 from ..data.masks import size_text
-from ..errors import InputError
 from ..models import build_segmenter
-from ..outputs import json_bytes, read_versioned
-from ..scoring.truth import Held
 from ..settings import Interface, Network
 from ..settings.interface import names_code
-from ..update import Update, listing, read_checkpoint, write_checkpoint
-from .loop import rounded_like
 from .simulation import Simulated
+from .truth import Held
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -10,27 +10,27 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..apart import copied
-from ..checkpoints.matching import load_state
+from ..core.apart import copied
+from ..core.errors import InputError
+from ..core.progress import Progress, silent
+from ..core.seeds import stream
+from ..core.task import Task
+from ..core.update import State, Update
 from ..data.holdings import Holding
 from ..data.masks import Priors, highest_label, require_one_size
 from ..data.sem import render
-from ..errors import InputError
 from ..models import build_segmenter
 from ..models.checking import check_segmenter
+from ..models.checkpoints.matching import load_state
 from ..models.tasks import build_task
 from ..mpc.local import local_mean
 from ..mpc.shares import check_company
-from ..progress import Progress, silent
-from ..scoring.truth import Held, Truth
-from ..seeds import stream
 from ..settings import Network, Simulation
 from ..settings.defences import Defence, SecureMean
-from ..task import Task
-from ..update import State, Update
 from .local import Client
 from .loop import Federation, plain_mean
 from .private import privacy_spent
+from .truth import Held, Truth
 
 
 def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:

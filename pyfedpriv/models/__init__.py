@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from ..errors import InputError
-from ..plugins import blaming, load_function
-from ..seeds import torch_stream
+from ..core.errors import InputError
+from ..core.plugins import blaming, load_function
+from ..core.seeds import torch_stream
 from ..settings import Network
 from .classifiers import TwoCNN
 from .segmenters import ResidualSegmenter, UNet

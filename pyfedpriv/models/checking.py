@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..apart import copied
-from ..errors import InputError
-from ..plugins import describe
-from ..seeds import torch_stream
-from ..task import Task
+from ..core.apart import copied
+from ..core.errors import InputError
+from ..core.plugins import describe
+from ..core.seeds import torch_stream
+from ..core.task import Task
 from .layers import Layers, title
 
 

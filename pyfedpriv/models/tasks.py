@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..apart import plain_torch
+from ..core.apart import plain_torch
+from ..core.errors import InputError
+from ..core.plugins import load_function
+from ..core.task import Task
+from ..core.update import listing
 from ..data.masks import Priors, highest_label, require_priors
-from ..errors import InputError
-from ..plugins import load_function
 from ..settings.interface import Interface, names_code, numbers
-from ..task import Task
-from ..update import listing
 from .checking import check_parts, refuse, trying
 from .losses import Head, Loss
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from ..core.update import State
 from ..settings import Secure
-from ..update import State
 from .local import local_mean
 
 NOTICES = {

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..checkpoints.files import read_tensors
-from ..errors import InputError
-from ..federated.loop import Aggregator, rounded_like
-from ..update import State, check_state, listing
+from ..core.errors import InputError
+from ..core.update import Aggregator, State, check_state, listing, rounded_like
+from ..models.checkpoints.files import read_tensors
 from .shares import LARGEST
 
 

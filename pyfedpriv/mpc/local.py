@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from ..update import State
-from .protocols import PROTOCOLS
+from ..core.update import State
+from ..settings.protocols import PROTOCOLS
 from .shares import PARTIES, check_company, deal, decode, split
 from .vectors import flat
 

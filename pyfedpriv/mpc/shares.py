@@ -10,9 +10,9 @@ import ssl
 import numba
 import numpy as np
 
-from .. import limits
-from ..errors import InputError
-from .protocols import PROTOCOLS
+from ..core import limits
+from ..core.errors import InputError
+from ..settings.protocols import PROTOCOLS
 
 PARTIES = 3
 SCALE = 2.0**36

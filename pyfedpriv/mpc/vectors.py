@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ..update import State
+from ..core.update import State
 from .shares import decode, encode
 
 

@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from ..attacks.inversion import Reconstruction
+from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.checkpoint import Unmixed
-from ..outputs import json_bytes, staged
-from ..scoring.result import Result
+from ..audit.result import Result
+from ..core.outputs import json_bytes, staged
 from .figures import drawing, png
 from .page import page
 

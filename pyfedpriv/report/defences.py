@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..defending.advice import HELD_BELOW, MEANINGS, least_dice
+from ..experiments.defending.advice import HELD_BELOW, MEANINGS, least_dice
 from ..federated.private import privacy_text
 from ..settings.defences import Defence, LocalStatistics, Noise, PrivateSgd, Quantise, SecureMean, TopK
 from .figures import drawing, png

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from ..attacks.unmixing.calibration import LEAST_SHARE
-from ..scoring.result import Result
-from ..scoring.verdicts import MEANINGS, objection
+from ..audit.result import Result
+from ..audit.verdicts import MEANINGS, objection
 from .templates import data_uri, render
 
 _EXAMPLES = 4

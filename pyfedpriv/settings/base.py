@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass
 from typing import Any, Self, get_args
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 def setting(

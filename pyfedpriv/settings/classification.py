@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from .. import limits
-from ..errors import InputError
-from ..mpc.protocols import PROTOCOLS
+from ..core import limits
+from ..core.errors import InputError
 from .base import Settings, setting
 from .defences import Defence, SecureMean, defence_setting, tidied
+from .protocols import PROTOCOLS
 from .secure import Secure
 from .segmentation import Training
 

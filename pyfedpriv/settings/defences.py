@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Self, TypeVar
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .base import Settings, setting, value_type
 
 S = TypeVar("S", bound=Settings)

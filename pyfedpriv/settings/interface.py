@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .base import Settings, plain, setting
 
 LOSSES = ("bce", "cross-entropy", "dice", "mse", "raw-mse")

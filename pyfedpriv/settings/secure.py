@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from .. import limits
-from ..errors import InputError
-from ..mpc.protocols import PROTOCOLS
+from ..core import limits
+from ..core.errors import InputError
 from .base import Settings, setting
+from .protocols import PROTOCOLS
 
 PAIR_WARNING = "A mean over two clients tells each of them the other's values."
 EXPOSED_WARNING = "Without isolation, anyone who can reach this host's ports 20000 to 32005 can give the parties input."

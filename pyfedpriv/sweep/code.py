@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..plugins import load_function, split_reference
+from ..core.plugins import load_function, split_reference
 
 
 @dataclass(frozen=True)

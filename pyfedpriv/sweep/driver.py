@@ -9,10 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..outputs import write_whole
-from ..plugins import describe
-from ..progress import Progress, silent
+from ..core.errors import InputError
+from ..core.outputs import write_whole
+from ..core.plugins import describe
+from ..core.progress import Progress, silent
 from .executors import Executor
 from .grid import read_grid
 from .jobs import JOBS

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import joblib
 import torch
 
-from ..devices import choose_device
-from ..errors import InputError
-from ..plugins import blaming
+from ..core.devices import choose_device
+from ..core.errors import InputError
+from ..core.plugins import blaming
 from .jobs.base import Input
 from .worker import Order, Outcome, carry_out
 

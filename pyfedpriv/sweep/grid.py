@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import limits
-from ..errors import InputError
+from ..core import limits
+from ..core.errors import InputError
 from ..settings.files import read_toml, refuse_unknown
 
 _TOP = ("job", "seeds", "settings", "grid", "cases")

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..outputs import contents, json_bytes, read_versioned, write_together, write_whole
-from ..scoring import result
+from ..audit import result
+from ..core.errors import InputError
+from ..core.outputs import contents, json_bytes, read_versioned, write_together, write_whole
 
 FORMAT = 1
 _MARKER = "sweep.json"

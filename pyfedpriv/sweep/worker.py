@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..devices import choose_device
-from ..errors import ComputationError, InputError
-from ..plugins import describe
+from ..core.devices import choose_device
+from ..core.errors import ComputationError, InputError
+from ..core.plugins import describe
 from .code import Code
 from .jobs import JOBS
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from pyfedpriv.attacks.cpu.normalisation import GroupNorm
-from pyfedpriv.attacks.cpu.pooling import maxima_2x2
-from pyfedpriv.attacks.engines.convolutions import convolve
+from pyfedpriv.attacks.inversion.cpu.normalisation import GroupNorm
+from pyfedpriv.attacks.inversion.cpu.pooling import maxima_2x2
+from pyfedpriv.attacks.inversion.engines.convolutions import convolve
 
 
 def assert_same_function(ours, plain, *inputs):

@@ -5,17 +5,17 @@ import torch
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Inversion, Task, Update
-from pyfedpriv.attacks.descent import descend, starting_images
-from pyfedpriv.attacks.engines.base import Engine, Step
-from pyfedpriv.attacks.engines.chunks import Chunked, chunk_size
-from pyfedpriv.attacks.engines.five_pass import FivePass
-from pyfedpriv.attacks.engines.graphs import Graphed
-from pyfedpriv.attacks.engines.reference import Reference
-from pyfedpriv.attacks.engines.selection import choose_engine, disagreement
-from pyfedpriv.attacks.engines.vmapped import Vmapped
-from pyfedpriv.attacks.objective import build_objective
+from pyfedpriv.attacks.inversion.descent import descend, starting_images
+from pyfedpriv.attacks.inversion.engines.base import Engine, Step
+from pyfedpriv.attacks.inversion.engines.chunks import Chunked, chunk_size
+from pyfedpriv.attacks.inversion.engines.five_pass import FivePass
+from pyfedpriv.attacks.inversion.engines.graphs import Graphed
+from pyfedpriv.attacks.inversion.engines.reference import Reference
+from pyfedpriv.attacks.inversion.engines.selection import choose_engine, disagreement
+from pyfedpriv.attacks.inversion.engines.vmapped import Vmapped
+from pyfedpriv.attacks.inversion.objective import build_objective
+from pyfedpriv.core.update import snapshot
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
-from pyfedpriv.update import snapshot
 
 
 def around(*layers):

@@ -6,12 +6,12 @@ import torch
 
 import pyfedpriv
 from pyfedpriv import InputError, Inversion, Update
-from pyfedpriv.attacks import stopping, tuning
-from pyfedpriv.attacks.descent import starting_images
-from pyfedpriv.attacks.expected import centred
-from pyfedpriv.attacks.objective import matching_loss, total_variation
+from pyfedpriv.attacks.inversion import stopping, tuning
+from pyfedpriv.attacks.inversion.descent import starting_images
+from pyfedpriv.attacks.inversion.expected import centred
+from pyfedpriv.attacks.inversion.objective import matching_loss, total_variation
 from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiment import as_noise, attack_client, train_clients
+from pyfedpriv.experiments.layers import as_noise, attack_client, train_clients
 from pyfedpriv.settings import Experiment
 
 QUICK = {"per_class": 3, "iterations": 3, "tune": False}

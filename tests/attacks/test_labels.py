@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch import nn
 
-from pyfedpriv.attacks.labels import forest_guesses
-from pyfedpriv.attacks.views import solved
+from pyfedpriv.attacks.labels.guesses import forest_guesses
+from pyfedpriv.attacks.labels.views import solved
 from pyfedpriv.data.signs import synthetic_signs
+from pyfedpriv.experiments.labels import measure_leak
 from pyfedpriv.federated import fleet, guidance
-from pyfedpriv.leakage import measure_leak
 from pyfedpriv.settings import Fleet, Leak
 
 DATA = synthetic_signs(8, 30)

@@ -12,14 +12,14 @@ from pyfedpriv.attacks.unmixing.calibration import Reading, calibrate
 from pyfedpriv.attacks.unmixing.conditions import Conditions, search
 from pyfedpriv.attacks.unmixing.mixture import _RIDGE, Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe
+from pyfedpriv.audit.verdicts import judge
+from pyfedpriv.core.seeds import torch_stream
+from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.sem import render
 from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiment import as_noise
+from pyfedpriv.experiments.layers import as_noise
 from pyfedpriv.federated.local import Client, train_locally
-from pyfedpriv.scoring.verdicts import judge
-from pyfedpriv.seeds import torch_stream
 from pyfedpriv.settings import Imaging, Training
-from pyfedpriv.update import snapshot
 
 CPU = torch.device("cpu")
 QUICK = Unmixing(batches=3)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pyfedpriv.outputs import locked
+from pyfedpriv.core.outputs import locked
 from pyfedpriv.settings import PRESETS, Experiment
 
 SMALL = ("--width", 4, "--depth", 2, "--rounds", 2)
@@ -163,7 +163,7 @@ def test_a_run_from_a_later_release(cli, attack):
     ("code", "absent"),
     [
         ("from pyfedpriv.cli import main; main(['attack', '--help'], standalone_mode=False)", ["torch", "numpy"]),
-        ("from pyfedpriv import *; import pyfedpriv.experiment, pyfedpriv.report.attack", ["gdstk", "ray"]),
+        ("from pyfedpriv import *; import pyfedpriv.experiments.layers, pyfedpriv.report.attack", ["gdstk", "ray"]),
     ],
 )
 def test_light_imports(code, absent):

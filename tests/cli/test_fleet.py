@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pyfedpriv.core.update import read_checkpoint
 from pyfedpriv.data.signs import synthetic_signs
 from pyfedpriv.federated import fleet
 from pyfedpriv.federated.classification import accuracy, as_client, classifier_task
 from pyfedpriv.mpc import checkpoints
-from pyfedpriv.update import read_checkpoint
 
 MODEL = """
 from torch import nn

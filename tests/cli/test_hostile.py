@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyfedpriv.outputs import staged, write_together
+from pyfedpriv.core.outputs import staged, write_together
 
 NAMES = ["../x", "<script>", "=1+1"]
 

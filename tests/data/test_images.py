@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pyfedpriv import InputError, limits, read_priors
+from pyfedpriv import InputError, read_priors
+from pyfedpriv.core import limits
 from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.data.images import image_shape, read_image
 from pyfedpriv.data.mask_files import mask_bytes, read_mask

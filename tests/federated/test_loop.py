@@ -7,6 +7,7 @@ from PIL import Image
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Task
+from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.federated.guidance import combined, explore, normalised
 from pyfedpriv.federated.local import Client, train_locally
@@ -15,7 +16,6 @@ from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.models import build_classifier
 from pyfedpriv.models.segmenters import UNet
 from pyfedpriv.settings import Training
-from pyfedpriv.update import snapshot
 
 
 def setup(*layers, sizes=(5, 11, 8)):

@@ -5,8 +5,8 @@ from importlib import import_module
 import pytest
 import torch
 
-from pyfedpriv.attacks import fused
-from pyfedpriv.attacks.objective import layer_weights, matching_loss, total_variation
+from pyfedpriv.attacks.inversion import fused
+from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
 
 
 @pytest.fixture(params=["kernels", "attacks.cpu"])

@@ -6,9 +6,9 @@ import standin
 from roles import parties_under, until
 
 from pyfedpriv import InputError
-from pyfedpriv.mpc.protocols import PROTOCOLS
 from pyfedpriv.mpc.spdz.parties import check_host
 from pyfedpriv.settings import Secure
+from pyfedpriv.settings.protocols import PROTOCOLS
 
 
 @pytest.fixture

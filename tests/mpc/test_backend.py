@@ -19,7 +19,6 @@ from pyfedpriv import ComputationError
 from pyfedpriv.federated import fleet
 from pyfedpriv.mpc.backends import secure_mean
 from pyfedpriv.mpc.local import local_mean
-from pyfedpriv.mpc.protocols import PROTOCOLS
 from pyfedpriv.mpc.spdz import program as programs
 from pyfedpriv.mpc.spdz.backend import Running
 from pyfedpriv.mpc.spdz.parties import check_host
@@ -27,6 +26,7 @@ from pyfedpriv.mpc.spdz.program import Program
 from pyfedpriv.mpc.spdz.session import give_input, linked
 from pyfedpriv.mpc.spdz.workspace import temporary_workspace
 from pyfedpriv.settings import Secure
+from pyfedpriv.settings.protocols import PROTOCOLS
 
 MODEL = """
 from torch import nn

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 import pytest
 
-from pyfedpriv.mpc.deployment.config import read_deployment
-from pyfedpriv.mpc.deployment.training import read_images
+from pyfedpriv.deployment.config import read_deployment
+from pyfedpriv.deployment.training import read_images
 
 LINES = {
     "coordinator": '"127.0.0.1:7000"',

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from wire import call, read_frame
 
 from pyfedpriv.data.signs import synthetic_signs
+from pyfedpriv.deployment.config import read_deployment
+from pyfedpriv.deployment.training import build_federation, read_images
 from pyfedpriv.federated.classification import as_client
 from pyfedpriv.federated.guidance import combined, explore
 from pyfedpriv.mpc.certificates import Credentials
-from pyfedpriv.mpc.deployment.config import read_deployment
-from pyfedpriv.mpc.deployment.training import build_federation, read_images
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.spdz.workspace import free_ports
 

@@ -4,11 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyfedpriv import InputError, limits
+from pyfedpriv import InputError
+from pyfedpriv.core import limits
 from pyfedpriv.federated.loop import plain_mean
 from pyfedpriv.mpc.local import local_mean
-from pyfedpriv.mpc.protocols import PROTOCOLS
 from pyfedpriv.mpc.shares import LARGEST, SCALE, deal, split
+from pyfedpriv.settings.protocols import PROTOCOLS
 
 
 @given(count=st.sampled_from([0, 1, 4095, 4096, 9000]), weight=st.floats(0, 1), kind=st.sampled_from(["f4", "f8"]))

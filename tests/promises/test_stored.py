@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from pyfedpriv import read_priors
+from pyfedpriv.deployment.config import read_deployment
+from pyfedpriv.deployment.openings import Openings
 from pyfedpriv.federated.loop import Federation
 from pyfedpriv.federated.runs import Run
-from pyfedpriv.mpc.deployment.config import read_deployment
-from pyfedpriv.mpc.deployment.openings import Openings
 from pyfedpriv.sweep import executors
 
 ATTACK = "attack --priors=tiles --batches=3 --iterations=1 --per-class=2 --engine=reference --device=cpu"

@@ -9,7 +9,7 @@ import click
 
 import pyfedpriv
 from pyfedpriv.cli import main
-from pyfedpriv.mpc.deployment import config
+from pyfedpriv.deployment import config
 from pyfedpriv.sweep.jobs import JOBS
 
 MEMBERS = {

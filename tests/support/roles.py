@@ -11,7 +11,7 @@ from pathlib import Path
 multiprocessing.util.get_temp_dir()  # Now, before tests move it somewhere too long for a socket's path.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "pyfedpriv.cli", *(f"pyfedpriv.mpc.deployment.{role}" for role in ("client", "coordinator"))]
+    ["torch._dynamo", "pyfedpriv.cli", *(f"pyfedpriv.deployment.{role}" for role in ("client", "coordinator"))]
 )
 
 
@@ -38,7 +38,7 @@ def until(condition, seconds=120):
 
 def _fail_mid_upload(how, upload):
     """Send the ticket and no shares, at the client's nth upload."""
-    from pyfedpriv.mpc.deployment import client
+    from pyfedpriv.deployment import client
 
     whole, calls = client.give_input, iter(range(1, 1000))
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from pyfedpriv.mpc.deployment.config import read_deployment
+from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.settings import Experiment, Fleet, Leak, Trial
 from pyfedpriv.sweep.driver import plan_sweep
 from pyfedpriv.sweep.grid import read_grid

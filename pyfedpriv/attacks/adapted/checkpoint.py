@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...update import Update
+from ...core.update import Update
 from ..unmixing.calibration import Reading
 from ..unmixing.checkpoint import Checkpoint, Unmixed
 from ..unmixing.conditions import Conditions

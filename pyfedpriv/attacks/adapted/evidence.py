@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...seeds import stream
+from ...core.seeds import stream
+from ...core.update import Update
 from ...settings.defences import Noise, PrivateSgd
-from ...update import Update
 from ..unmixing.calibration import CLIENT_BATCHES, Reading
 from .shadows import Shadows
 

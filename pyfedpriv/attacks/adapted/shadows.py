@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.errors import ComputationError
+from ...core.seeds import stream
+from ...core.task import Task
+from ...core.update import Update
 from ...data.masks import Masks
-from ...errors import ComputationError
 from ...federated.defences import Payload
 from ...federated.private import image_gradients
-from ...seeds import stream
 from ...settings.defences import Defence, Noise, PrivateSgd, Quantise, TopK
-from ...task import Task
-from ...update import Update
 from ..unmixing.bank import FOLDS, fold_sources
 from ..unmixing.conditions import Conditions
 

@@ -7,8 +7,8 @@ from itertools import cycle
 import cv2
 import numpy as np
 
+from ...core.seeds import stream
 from ...data.masks import Masks, resampled
-from ...seeds import stream
 from .conditions import Conditions
 from .probe import BATCH, Probe, Traces, joined
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri
 
-from ...seeds import stream
+from ...core.seeds import stream
 
 LEAST_SHARE = 0.10
 WORST_MISFIT = 5.0

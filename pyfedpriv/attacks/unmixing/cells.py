@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
+from ...core.seeds import stream
+from ...core.task import Task
+from ...core.update import Update
 from ...data.masks import Masks
-from ...seeds import stream
-from ...task import Task
-from ...update import Update
 from .bank import Bank
 from .channels import weights_channel
 from .conditions import Conditions

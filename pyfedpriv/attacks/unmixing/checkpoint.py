@@ -7,14 +7,14 @@ from itertools import count
 import numpy as np
 import torch
 
-from ... import limits
+from ...core import limits
+from ...core.errors import InputError
+from ...core.progress import Progress, silent
+from ...core.seeds import digest
+from ...core.task import Task
+from ...core.update import Update, listing
 from ...data.masks import Masks, Priors, highest_label
-from ...errors import InputError
-from ...progress import Progress, silent
-from ...seeds import digest
 from ...settings import Attack
-from ...task import Task
-from ...update import Update, listing
 from .bank import FOLDS, LEAST_PRIORS, Bank, simulate, sketch
 from .calibration import Calibrated, Estimate, Reading, calibrate
 from .cells import cell_weights

@@ -12,11 +12,11 @@ from torch.nn.grad import conv2d_weight
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from ...errors import ComputationError, InputError
-from ...seeds import stream
-from ...task import Task
-from ...update import State, Update
-from ..objective import observed_task
+from ...core.errors import ComputationError, InputError
+from ...core.seeds import stream
+from ...core.task import Task
+from ...core.update import State, Update
+from ..inversion.objective import observed_task
 
 BATCH = 10
 ENTRIES = 2**14  # Three times as many gave the same shares.

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from ...errors import ComputationError
+from ...core.errors import ComputationError
+from ...core.update import State
 from ...settings import Secure
-from ...update import State
 from ..shares import PARTIES, check_company
 from ..vectors import Layout
 from .parties import Parties

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...errors import InputError
+from ...core.errors import InputError
 from ...settings import Secure
 from . import warden
 from .program import Program

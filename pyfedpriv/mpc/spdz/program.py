@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ... import limits
 from ..._core import Input
-from ...errors import InputError
+from ...core import limits
+from ...core.errors import InputError
 from ...settings import Secure
-from ..protocols import PROTOCOLS
+from ...settings.protocols import PROTOCOLS
 
 SOURCE = Path(__file__).with_name("mean.mpc")
 VERSION = 1

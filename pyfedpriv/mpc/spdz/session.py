@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ..._core import Link, LinkError
+from ...settings.protocols import PROTOCOLS
 from ..certificates import Credentials
-from ..protocols import PROTOCOLS
 from .program import Program
 
 STOP, ADD, RECALL, OPEN = range(4)

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..._core import subject_hash
-from ...errors import ComputationError, InputError
+from ...core.errors import ComputationError, InputError
+from ...settings.protocols import PROTOCOLS
 from ..certificates import Credentials
-from ..protocols import PROTOCOLS
 from .program import SOURCE, Program
 
 GUIDE = "https://mp-spdz.readthedocs.io/en/latest/readme.html"

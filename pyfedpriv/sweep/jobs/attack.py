@@ -10,23 +10,23 @@ import torch
 from torch import nn
 
 from ...attacks.unmixing.checkpoint import check_priors
-from ...audit import attack
+from ...audit.observer import attack
+from ...audit.result import Result
+from ...core.errors import InputError
+from ...core.seeds import digest
+from ...core.update import Update
 from ...data.masks import Priors, highest_label, read_priors
 from ...data.tiles import cells_bytes
-from ...errors import InputError
-from ...experiment import as_noise, attack_client, check_client, train_clients
+from ...experiments.layers import as_noise, attack_client, check_client, train_clients
 from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
 from ...models.checking import check_segmenter
 from ...models.tasks import task_for
 from ...report.attack import attack_files
-from ...scoring.result import Result
-from ...seeds import digest
 from ...settings import Experiment, Interface, Network, Simulation
 from ...settings.defences import Defence, SecureMean
 from ...settings.interface import names_code
-from ...update import Update
 from .base import Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...errors import InputError
-from ...seeds import digest
+from ...core.errors import InputError
+from ...core.seeds import digest
 from ...settings import PRESETS, Interface, Settings
 from ...settings.interface import names_code
 from ..code import Code

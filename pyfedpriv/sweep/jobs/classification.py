@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...attacks.views import Features
+from ...attacks.labels.views import Features
+from ...core.errors import InputError
+from ...core.outputs import json_bytes
+from ...core.update import checkpoint_bytes
 from ...data.folders import read_labelled
 from ...data.partitions import check_few_classes, check_partition
-from ...errors import InputError
+from ...experiments.labels import check_size, measure_leak
 from ...federated.classification import classifier_task
 from ...federated.fleet import train_fleet
-from ...leakage import check_size, measure_leak
 from ...models import load_model
 from ...mpc.backends import NOTICES
-from ...outputs import json_bytes
 from ...settings import Fleet, Leak
-from ...update import checkpoint_bytes
 from .base import Input, Job, Plan, Reader
 
 _INPUTS = dict.fromkeys(["data", "model"])

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...checkpoints.matching import load_state
+from ...core.errors import InputError
+from ...core.outputs import json_bytes
+from ...core.seeds import digest
+from ...core.update import State, checkpoint_bytes
 from ...data.holdings import read_holding
-from ...defending.cast import Cast, cast_roles
-from ...defending.study import try_defence
-from ...errors import InputError
+from ...experiments.defending.cast import Cast, cast_roles
+from ...experiments.defending.study import try_defence
 from ...federated.defences import check_defence
 from ...models import build_segmenter, load_model
-from ...outputs import json_bytes
-from ...seeds import digest
+from ...models.checkpoints.matching import load_state
 from ...settings import Network, Trial
 from ...settings.defences import Defence
-from ...update import State, checkpoint_bytes
 from .attack import check_model, read_priors_input
 from .base import Input, Job, Plan, Reader, with_code
 

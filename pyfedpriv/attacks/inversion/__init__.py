@@ -1,0 +1,1 @@
+"""Gradient inversion: reconstructing an image for each prior from an update."""

@@ -1,0 +1,40 @@
+"""Moving the images downhill. Nothing here waits for the device."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.seeds import stream
+from ...settings import Imaging, Inversion
+from .engines.base import Step
+from .fused import add_total_variation
+
+_GREY = (Imaging().background + Imaging().foreground) / 2 / 255
+
+
+def starting_images(masks: np.ndarray, shape: tuple[int, ...], start: str, seed: int) -> Tensor:
+    """Each depends on the seed and its own mask alone, and shows nothing of that mask."""
+    if start == "grey":
+        return torch.full((len(masks), *shape), _GREY)
+    return torch.from_numpy(np.stack([stream(seed, "start", mask).random(shape, np.float32) for mask in masks]))
+
+
+def descend(
+    engine: Callable[[Tensor, Tensor], Step], images: Tensor, masks: Tensor, settings: Inversion, seed: int
+) -> Iterator[Tensor]:
+    """Change the images in place by Adam, and yield each iteration's losses, without end."""
+    optimiser = torch.optim.Adam([images], settings.step_size, fused=True, capturable=images.is_cuda)
+    generator = torch.Generator(images.device).manual_seed(int(stream(seed, "jitter").integers(2**63)))
+    while True:
+        seen = images
+        if settings.jitter:
+            # One field for all priors, so that a prior's path does not depend on its company.
+            noise = torch.randn(images.shape[1:], generator=generator, device=images.device)
+            seen = images.add(noise, alpha=settings.jitter)
+        loss, images.grad = engine(seen, masks)
+        loss = loss + add_total_variation(images, images.grad, settings.lambda_tv)
+        optimiser.step()
+        images.clamp_(0, 1)
+        yield loss

@@ -1,0 +1,70 @@
+"""Feeding an engine any number of priors within a memory budget."""
+
+import gc
+
+import torch
+from torch import Tensor
+
+from ....core.errors import ComputationError
+from ..objective import Objective
+from .base import Engine, Step
+
+_CPU_BUDGET = 1e9
+# Past this much working memory for each thread, a chunk falls out of a CPU's cache and gains nothing more.
+_CPU_THREAD_BYTES = 60e6
+
+
+def _saved_bytes(objective: Objective, image: Tensor) -> int:
+    """What one prior's forward pass keeps for its backward pass."""
+    sizes: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        objective.task.logits(image.detach().requires_grad_())
+    return sum(sizes.values())
+
+
+def chunk_size(engine: Engine, image: Tensor) -> int:
+    """The most priors to advance at once. One is always allowed."""
+    objective, (activations, weights) = engine.objective, engine.footprint
+    each = activations * _saved_bytes(objective, image) + weights * sum(t.nbytes for t in objective.target.values())
+    each += 4 * image.nbytes
+    budget = None if objective.settings.memory is None else objective.settings.memory * 1e9
+    if image.is_cuda:
+        torch.cuda.empty_cache()  # What training left in torch's cache is free too.
+        return max(1, int((budget or torch.cuda.mem_get_info(image.device)[0] / 2) // each))
+    threads = torch.get_num_threads()
+    most = int(min((budget or _CPU_BUDGET) // each, threads * max(1, _CPU_THREAD_BYTES // each)))
+    return most - most % threads if most > threads else max(1, most)
+
+
+class Chunked:
+    """Calls the engine on chunks of nearly equal size, and halves them if a GPU runs out of memory."""
+
+    def __init__(self, engine: Engine, most: int) -> None:
+        self.engine, self.most = engine, most
+
+    def size(self, images: Tensor) -> int:
+        priors, multiple = len(images), torch.get_num_threads() if images.is_cpu else 1
+        size = -(-priors // -(-priors // self.most))
+        return min(self.most, priors, size + -size % multiple)
+
+    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+        while True:
+            size = self.size(images)
+            try:
+                steps = [self.engine(*chunk) for chunk in zip(images.split(size), masks.split(size), strict=True)]
+                return Step(*map(torch.cat, zip(*steps, strict=True)))
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise ComputationError(
+                        "One prior does not fit in the device's memory. Use smaller images, or --device cpu."
+                    ) from error
+            self.most = size // 2
+            self.engine.release()
+            gc.collect()  # The error's frames hold the failed chunk's tensors.
+            torch.cuda.empty_cache()

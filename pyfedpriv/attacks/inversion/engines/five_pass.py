@@ -1,0 +1,63 @@
+"""The image gradient in five passes through the model, where a second derivative takes seven.
+
+With v the derivative of the matching loss in the weight gradient, the image gradient is the derivative of
+d(task loss)/d(image) along W + e v. So: one forward pass, and one backward pass to the image and to the weights; then
+a forward and a backward pass to the image at W + e v; then a difference. `switches.py` says what makes it accurate.
+"""
+
+import torch
+from torch import Tensor
+
+from ....core.devices import tensor_float
+from ..fused import Matching
+from ..objective import Objective
+from .base import Engine, Step
+from .per_prior import PerPrior
+from .switches import Switches
+
+# How far the weights move. Layers longer than 1 count in units of their own length. Truncation error grows with the
+# step and float32 rounding shrinks; on trained segmenters their sum is least near this value.
+STEP = 5e-3
+
+
+class FivePass(Engine):
+    name = "five-pass"
+    footprint = (2, 3)
+
+    def __init__(self, objective: Objective, step: float = STEP) -> None:
+        super().__init__(objective)
+        self._step = step
+        self._matching = Matching(list(objective.target.values()), objective.settings.alpha, objective.layer_weights)
+        self._weights = list(objective.weights.values())
+        self._origin = torch.cat([value.detach().reshape(-1) for value in self._weights])
+        self._lengths = torch.stack([value.detach().norm() for value in self._weights]).clamp_min(1)
+        self._losses = torch.func.vmap(lambda logits, mask: objective.task.loss(logits[None], mask[None]))
+
+    def _logits(self, images: Tensor, weights: list[Tensor], switches: Switches) -> Tensor:
+        with PerPrior(dict(zip(map(id, self._weights), weights, strict=True)), switches, len(images)):
+            return self.objective.task.logits(images)
+
+    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+        priors, images, switches = len(images), images.detach().requires_grad_(), Switches()
+        with tensor_float(False):  # The difference would drown in TF32's rounding.
+            shared = [value.detach().expand(priors, *value.shape).requires_grad_() for value in self._weights]
+            logits = self._logits(images, shared, switches)
+            first, *gradients = torch.autograd.grad(self._losses(logits, masks).sum(), [images, *shared])
+            rows = torch.cat([value.reshape(priors, -1) for value in gradients], 1)
+            del gradients
+
+            match = self._matching.measure(rows)
+            step = self._step / (match.lengths / self._lengths).norm(dim=1).clamp_min(1e-6)
+            self._matching.differentiate(rows, match.factors * step[:, None, None], self._origin)
+            step = step.float()
+
+            switches.replay()
+            layers = zip(rows.split(self._matching.sizes, 1), shared, strict=True)
+            moved = self._logits(images, [layer.view(like.shape) for layer, like in layers], switches)
+            loss, total = match.loss, self._losses(moved, masks)
+            if self.objective.has_side_loss:
+                # Scaled by the step, it rides on the same backward pass. It is taken at the unmoved logits.
+                side = self.objective.side_loss(images, masks, moved + (logits - moved).detach())
+                loss, total = loss + side.detach(), total + step * side
+            (second,) = torch.autograd.grad(total.sum(), images)
+        return Step(loss, ((second - first) / step[:, None, None, None]).contiguous())

@@ -1,0 +1,28 @@
+"""Plain autograd, one prior at a time. Every other engine is checked against this one."""
+
+import torch
+from torch import Tensor
+
+from ....core.devices import tensor_float
+from ..objective import matching_loss
+from .base import Engine, Step
+
+
+class Reference(Engine):
+    name = "reference"
+    footprint = (0, 0)  # A batch needs no more than one prior does.
+
+    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+        with tensor_float(False):
+            steps = [self._one(image[None], mask[None]) for image, mask in zip(images, masks, strict=True)]
+        return Step(*map(torch.stack, zip(*steps, strict=True)))
+
+    def _one(self, image: Tensor, mask: Tensor) -> Step:
+        objective, image = self.objective, image.detach().requires_grad_()
+        targets, logits = list(objective.target.values()), objective.task.logits(image)
+        weights = list(objective.weights.values())
+        gradients = torch.autograd.grad(objective.task.loss(logits, mask), weights, create_graph=True)
+        loss = matching_loss(gradients, targets, objective.settings.alpha, objective.layer_weights)
+        loss = loss + objective.side_loss(image, mask, logits)[0]
+        (gradient,) = torch.autograd.grad(loss, image)
+        return Step(loss.detach(), gradient[0])

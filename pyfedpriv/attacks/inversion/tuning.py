@@ -1,0 +1,32 @@
+"""Choosing lambda_dummy and the post-processing without the truth.
+
+The update's gradient or its shares already point to some classes. The choice that sets their Dice scores furthest
+apart from the others' is taken.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from ...settings import Inversion
+
+_LAMBDAS = (0.0, 5.0)
+_POST_PROCESSING = ((5, 3), (3, 1), (9, 3))  # Blur and morphology: the paper's, for thin wires, for wide shapes.
+
+
+def candidates(settings: Inversion) -> list[list[Inversion]]:
+    """For each inversion to run, the settings to score it with. A set count of iterations is run once."""
+    if not settings.tune:
+        return [[settings]]
+    return [
+        [dataclasses.replace(settings, lambda_dummy=weight, blur=b, morphology=m) for b, m in _POST_PROCESSING]
+        for weight in (_LAMBDAS[:1] if settings.attack or settings.iterations else _LAMBDAS)
+    ]
+
+
+def separation(scores: np.ndarray, leading: np.ndarray) -> float:
+    """The gap between the leading priors' mean score and the others', in deviations."""
+    if leading.all() or not leading.any():
+        return 0.0
+    first, rest = scores[leading], scores[~leading]
+    return float((first.mean() - rest.mean()) / np.sqrt(first.var() + rest.var() + 1e-4))

@@ -1,0 +1,1 @@
+"""Inferring a client's labels from what a server sees of it."""

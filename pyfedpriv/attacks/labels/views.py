@@ -1,0 +1,53 @@
+"""What a server learns about each client, laid out as rows of features for the label attacks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...core.errors import InputError
+from ...core.seeds import stream
+from ...core.update import State
+
+
+class Features:
+    """A fixed choice of a matrix's entries: the whole last layer first, then up to `most` in all, at random."""
+
+    def __init__(self, model: nn.Module, classes: int, most: int, seed: int) -> None:
+        trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        heads = [name for name, value in trained.items() if value.ndim > 1 and len(value) == classes]
+        if not heads:
+            raise InputError(f"The model trains no layer with one row for each of the {classes} classes. Add one.")
+        head = [name for name in (heads[-1], heads[-1].removesuffix("weight") + "bias") if name in trained]
+        self._names = [*head, *(name for name in trained if name not in head)]
+        sizes = [trained[name].numel() for name in self._names]
+        self._classes, self._weights, self._head = classes, sizes[0], sum(sizes[: len(head)])
+        others = stream(seed, "features").permutation(np.arange(self._head, sum(sizes)))
+        self._chosen = np.concatenate([np.arange(self._head), np.sort(others[: max(0, most - self._head)])])
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def of(self, matrix: State) -> np.ndarray:
+        return torch.cat([matrix[name].reshape(-1).float() for name in self._names]).numpy(force=True)[self._chosen]
+
+    def last_layer(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        biases = rows[:, self._weights : self._head] if self._head > self._weights else None
+        return rows[:, : self._weights].reshape(len(rows), self._classes, -1), biases
+
+
+def _membership(groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
+    return np.stack([np.bincount(group, minlength=clients) for group in groups]).astype(float)
+
+
+def solved(means: np.ndarray, groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
+    """Each client's own values from means over known groups, by least squares. Enough groups give them all."""
+    membership = _membership(groups, clients)
+    return (np.linalg.pinv(membership / membership.sum(1, keepdims=True)).round(10) @ means).astype(np.float32)
+
+
+def attributed(means: np.ndarray, groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
+    """For values that change from round to round: each client gets the average of the means that it was part of."""
+    membership = _membership(groups, clients).T
+    return (membership / np.maximum(membership.sum(1, keepdims=True), 1) @ means).astype(np.float32)

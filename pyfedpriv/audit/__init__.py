@@ -1,0 +1,1 @@
+"""From evidence to verdicts and metrics: the `Observer` and its `Result`."""

@@ -1,0 +1,158 @@
+"""Updates and some priors in, a result out."""
+
+import dataclasses
+import gc
+from collections.abc import Iterable
+from itertools import chain
+from numbers import Integral
+from types import UnionType
+
+import numpy as np
+import torch
+
+from ..attacks.adapted.checkpoint import Adapted
+from ..attacks.adapted.shadows import changes_entries
+from ..attacks.inversion.reconstruction import invert
+from ..attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
+from ..core.apart import copied, plain_torch
+from ..core.devices import choose_device
+from ..core.errors import InputError
+from ..core.progress import Progress, silent
+from ..core.seeds import torch_stream
+from ..core.task import Task
+from ..core.update import Update
+from ..data.masks import Priors, highest_label, require_priors, size_text
+from ..models.checking import check_parts, check_segmenter
+from ..settings import Attack, Inversion, Unmixing
+from ..settings.defences import Defence
+from .result import Result
+
+_PRIORS_TO_LOOK_AT = 16
+
+
+def _require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {wanted}, not of type {type(value).__name__}.")
+
+
+class Observer:
+    """Attacks one update after another. Those that start from the same weights share their simulations.
+
+    `Inversion` or `Unmixing` as the settings selects that method alone. The model and the random state are left as
+    they were.
+    """
+
+    @plain_torch()
+    def __init__(
+        self,
+        task: Task,
+        priors: Priors,
+        settings: Attack | Inversion | Unmixing | None = None,
+        *,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+    ) -> None:
+        _require("task", task, Task, "a Task, from make_task")
+        _require("settings", settings, Attack | Inversion | Unmixing | None, "an Attack, an Inversion or an Unmixing")
+        _require("seed", seed, Integral, "a whole number")
+        require_priors(priors)
+        if isinstance(settings, Inversion):
+            settings = Attack(method="inversion", inversion=settings)
+        elif isinstance(settings, Unmixing):
+            settings = Attack(method="unmix", unmixing=settings)
+        self._settings, self._seed, self._device = settings or Attack(), int(seed), choose_device(device)
+        check_priors(priors, self._settings)
+        for name, masks in priors.items():
+            if masks.shape != task.image_shape[1:]:
+                raise InputError(
+                    f"The priors of {name} are {size_text(masks.shape)} pixels, but the model was trained on "
+                    f"{size_text(task.image_shape)}. Draw them at that size, with `cells --size`."
+                )
+        self._priors = priors
+        check_parts(task.model)
+        self._task = dataclasses.replace(task, model=copied(task.model).to(self._device, torch.float32))
+        inverting = self._settings.method == "inversion" or bool(self._settings.inversion.term)
+        own = bool(self._settings.inversion.attack)
+        obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
+        self._obstacles = obstacles if self._settings.method == "auto" and not own else []
+        self._latest: Checkpoint | None = None
+        self._adapted: Adapted | None = None
+
+    def _checkpoint(self, update: Update) -> Checkpoint:
+        if self._latest is None or not self._latest.serves(update):
+            if self._latest:
+                self._latest = None
+                gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
+            self._latest = Checkpoint(self._task, update, self._priors, self._settings, self._seed, self._device)
+        return self._latest
+
+    def _adapted_unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
+        progress(stage := "Simulating the defence", 0, 1)
+        checkpoint = self._checkpoint(update)
+        if not self._adapted or (self._adapted.plain, self._adapted.defence) != (checkpoint, update.defence):
+            self._adapted = Adapted(checkpoint, update)
+        adapted, rounds = self._adapted, []
+        for each in earlier:
+            each.check(self._task.model)
+            rounds.append(adapted.at(self._checkpoint(each), each).readings(each))
+        progress(stage, 1, 1)
+        return adapted.unmix(update, rounds)
+
+    def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
+        rounds: list[np.ndarray] = []
+        checkpoint = self._latest
+        assert checkpoint
+        for update in updates:
+            update.check(self._task.model)
+            progress(stage := f"Single cells, round {len(rounds) + 1}", 0, 1)
+            rounds.append(checkpoint.cell_weights(update, label, found))
+            progress(stage, 1, 1)
+        return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))
+
+    @plain_torch()
+    def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
+        """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
+        settings, unmixed, cells, found = self._settings, None, None, None
+        _require("update", update, Update, "an Update, from read_update")
+        update.check(self._task.model)
+        adapting = changes_entries(Defence.parse(update.defence))
+        if adapting and settings.unmixing.single_cells is not None:
+            raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")
+        if settings.method != "inversion":
+            with torch_stream(self._seed, "unmixing"):
+                if adapting:
+                    unmixed = self._adapted_unmix(update, earlier, progress)
+                else:
+                    unmixed = self._checkpoint(update).unmix(update, progress)
+                if (label := settings.unmixing.single_cells) is not None:
+                    cells = self._cells(label, unmixed, chain([update], earlier), progress)
+        if settings.method != "unmix" and not self._obstacles:
+            inversion, leading = settings.inversion, None
+            if unmixed:
+                leading = [
+                    name for name, estimate in unmixed.estimates.items() if estimate.share > estimate.present_above
+                ]
+                per_class = inversion.per_class or max(2, _PRIORS_TO_LOOK_AT // len(self._priors))
+                inversion = dataclasses.replace(inversion, per_class=per_class, tune=inversion.tune and bool(leading))
+            found = invert(
+                self._task, update, self._priors, inversion, leading, seed=self._seed, device=self._device,
+                progress=progress,
+            )  # fmt: skip
+        about = {"round": update.round, "clients": list(update.clients), "simulated": False}
+        used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
+        notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
+        return Result(found, unmixed, cells, used, about, notes=notes)
+
+
+def attack(
+    task: Task,
+    update: Update,
+    priors: Priors,
+    settings: Attack | Inversion | Unmixing | None = None,
+    *,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    progress: Progress = silent,
+) -> Result:
+    """Infer which classes of priors one update was trained on. An `Observer` is quicker for several."""
+    return Observer(task, priors, settings, seed=seed, device=device).attack(update, progress=progress)

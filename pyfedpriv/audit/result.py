@@ -1,0 +1,143 @@
+"""What an attack found, and `result.json`."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..attacks.inversion.reconstruction import Reconstruction
+from ..attacks.unmixing.checkpoint import CellScores, Unmixed
+from ..data.masks import Priors
+from ..federated.truth import Held
+from .metrics import cell_metrics, held_classes, membership_metrics
+from .verdicts import ONE_LIBRARY, Verdicts, decide, judge
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """`held` and `held_masks` are the classes and the masks' fingerprints that the client really held, where they are
+    known. Only the metrics depend on them."""
+
+    reconstruction: Reconstruction | None
+    unmixed: Unmixed | None
+    cells: CellScores | None
+    settings: dict[str, Any]
+    update: dict[str, Any] = field(default_factory=dict)
+    held: list[str] | None = None
+    held_masks: list[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def beside(self, held: list[Held] | None, priors: Priors) -> "Result":
+        """With the truth of a run folder, if it has any."""
+        masks = [fingerprint for client in held or [] for fingerprint in client.fingerprints]
+        return replace(self, held=held_classes(held or [], priors) or None, held_masks=masks or None)
+
+    @cached_property
+    def _decision(self) -> Verdicts:
+        if self.unmixed:
+            return judge(self.unmixed)
+        assert self.reconstruction
+        present, summary = decide(self.scores, self.reconstruction.resemblance, self.reconstruction.tried)
+        return Verdicts({name: "present" if name == present else "undecided" for name in self.scores}, summary)
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        return self._decision.classes
+
+    @property
+    def summary(self) -> str:
+        return self._decision.summary
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each class's estimated part of the client's images. Empty without unmixing."""
+        return {name: found.share for name, found in self.unmixed.estimates.items()} if self.unmixed else {}
+
+    @property
+    def scores(self) -> dict[str, np.ndarray]:
+        """The Dice score of each prior, by class. Empty without an inversion."""
+        found = self.reconstruction
+        return {name: found.scores[found.classes == name] for name in found.priors} if found else {}
+
+    @property
+    def members(self) -> np.ndarray:
+        return np.isin(self.reconstruction.classes if self.reconstruction else [], self.held or [])
+
+    @property
+    def metrics(self) -> dict[str, float] | None:
+        return membership_metrics(self.reconstruction.scores, self.members) if self.reconstruction else None
+
+    @property
+    def cell_members(self) -> np.ndarray:
+        return np.isin(self.cells.masks.fingerprints() if self.cells else [], self.held_masks or [])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of `result.json`."""
+        found = self.reconstruction
+        return {
+            "format": FORMAT,
+            "method": self.settings["method"],
+            "summary": self.summary,
+            "warnings": [ONE_LIBRARY, *self.notes],
+            "classes": {name: self._class(name) for name in self.verdicts},
+            "unmixing": self._unmixing(),
+            "threshold": found and float(found.scores.mean()),
+            "metrics": self.metrics,
+            "held": self.held,
+            "update": self.update,
+            "engine": found and found.engine,
+            "engines_passed_over": found.passed_over if found else {},
+            "iterations": found and found.iterations,
+            "chosen": found and found.chosen,
+            "settings": self.settings,
+            "priors": [
+                {"class": name, "name": cell, "score": float(score)}
+                for name, masks in (found.priors if found else {}).items()
+                for cell, score in zip(masks.names, self.scores[name], strict=True)
+            ],
+            "single_cells": self._single_cells(),
+        }
+
+    def _class(self, name: str) -> dict[str, Any]:
+        found, estimate = self.reconstruction, self.unmixed and self.unmixed.estimates[name]
+        return {
+            "score": found and float(self.scores[name].mean()),
+            "share": estimate and estimate.share,
+            "verdict": self.verdicts[name],
+            "interval": estimate and [estimate.low, estimate.high],
+            "present_above": estimate and estimate.present_above,
+            "absent_below": estimate and estimate.absent_below,
+            "resemblance": found and found.resemblance[name],
+        }
+
+    def _unmixing(self) -> dict[str, Any] | None:
+        if not (found := self.unmixed):
+            return None
+        calibrated = found.calibrated
+        return {
+            "fitted": {"optimiser": "adam" if found.adaptive else "sgd", **found.conditions.values()},
+            "evidence": {
+                name: {"weight": weight, "misfit": calibrated.misfits[name]}
+                for name, weight in calibrated.weights.items()
+            },
+            "other": calibrated.other,
+            "residual": found.residual,
+            "steps": found.steps,
+            "distance": found.distance,
+            "defence": found.defence,
+            "rounds": found.rounds,
+        }
+
+    def _single_cells(self) -> dict[str, Any] | None:
+        if not (found := self.cells):
+            return None
+        ranked = sorted(zip(found.masks.names, found.scores.tolist(), strict=True), key=lambda cell: -cell[1])
+        return {
+            "class": found.label,
+            "rounds": found.rounds,
+            "cell_metrics": cell_metrics(found.scores, self.cell_members),
+            "cells": [{"name": name, "weight": weight} for name, weight in ranked],
+        }

@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, limits, seeds, devices, safe output, `Task` and `Update`."""

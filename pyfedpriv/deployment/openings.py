@@ -1,0 +1,41 @@
+"""Whose inputs each mean was opened over.
+
+Two means from the same weights that differ by a client give that client's update away. So a round's inputs are written
+down before the parties are asked to open it, and from then on it can be repeated only with exactly those. That holds
+for a new training in the same folder too.
+"""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from ..core.outputs import json_bytes, read_versioned, write_whole
+from ..core.update import listing
+
+FORMAT = 1
+_WHY = "its mean may have been opened already, and another would give a client away, so"
+
+
+class Openings:
+    """A round is known by a digest of what clients were sent. What must not be opened raises ConnectionError."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._rounds: dict[str, dict[str, str]] = read_versioned(path, FORMAT)["rounds"] if path.exists() else {}
+
+    def allowed(self, round: str, clients: Collection[str]) -> Collection[str]:
+        """Those of the clients that the round may be opened over."""
+        fixed = self._rounds.get(round, clients)
+        if missing := sorted(set(fixed) - set(clients)):
+            raise ConnectionError(f"{_WHY} {listing(missing)} must come back")
+        return fixed
+
+    def check(self, round: str, marks: Mapping[str, str]) -> None:
+        """A client's mark changes when its input does, and says nothing else."""
+        if changed := [name for name, mark in self._rounds.get(round, {}).items() if marks.get(name) != mark]:
+            raise ConnectionError(
+                f"{_WHY} {listing(changed)} must bring the same update, from the same data, key, roster and device"
+            )
+
+    def record(self, round: str, marks: Mapping[str, str]) -> None:
+        self._rounds[round] = dict(marks)
+        write_whole(self._path, json_bytes({"format": FORMAT, "rounds": self._rounds}), durable=True)

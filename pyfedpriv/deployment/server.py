@@ -1,0 +1,159 @@
+"""A server: one party in a private network, and the gate through which members reach it.
+
+The gate greets visitors as a party would, but insists on their certificates. A party lives as long as the
+coordinator's connection, so all three start afresh whenever the coordinator calls again.
+"""
+
+import asyncio
+import signal
+import socket
+import struct
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+from ..core.errors import ComputationError, InputError
+from ..core.progress import Log
+from ..mpc.spdz.parties import Parties
+from ..mpc.spdz.program import Program
+from ..mpc.spdz.workspace import Workspace
+from ..settings import Secure
+from . import streams
+from .config import COORDINATOR, SERVERS, Deployment
+from .network import dial_server, explain, holders, keep_alive, tls_context
+from .streams import Streams
+
+_FAILURES = (OSError, EOFError, InputError, ComputationError)
+
+
+@dataclass
+class _Run:
+    """One life of the party."""
+
+    parties: Parties | None = None
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def join(self) -> None:
+        """The running task is cancelled when this life ends."""
+        task = asyncio.current_task()
+        assert task
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+
+class Server:
+    def __init__(self, deployment: Deployment, number: int, settings: Secure, workspace: Workspace, log: Log) -> None:
+        self._deployment, self._number, self._settings = deployment, number, settings
+        self._workspace, self._log = workspace, log
+        # The name that each visitor gives before TLS. A party calls those with lower numbers.
+        self._visitors = {str(at): name for at, name in enumerate((COORDINATOR, *deployment.clients))}
+        self._visitors |= {f"P{peer}": SERVERS[peer] for peer in range(number + 1, len(SERVERS))}
+        own, members = deployment.credentials(SERVERS[number]), list(map(deployment.credentials, deployment.names()))
+        self._holders = holders(members)
+        self._gate = tls_context(own, members, server=True)
+        self._peers = [tls_context(own, [deployment.credentials(name)], server=False) for name in SERVERS[:number]]
+        for name in SERVERS:
+            workspace.trust(deployment.credentials(name).certificate)
+        for suffix, path in (("pem", own.certificate), ("key", own.key)):
+            (workspace.keys / f"P{number}.{suffix}").symlink_to(path.absolute())
+        self._run, self._hosting = _Run(), asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Until a signal asks it to stop."""
+        accepting = asyncio.create_task(streams.accept_forever(listener, self._visit, self._tasks))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, accepting.cancel)
+        await asyncio.wait([accepting])
+
+    async def _visit(self, connection: socket.socket, origin: str) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(self._settings.timeout):
+                    label, outside = await self._admit(keep_alive(connection), stack)
+            except _FAILURES as error:
+                connection.close()
+                return self._log(f"Refused a connection from {origin}: {explain(error)}.")
+            try:
+                if label == "0":
+                    await self._host(outside, stack)
+                else:
+                    self._run.join()
+                    await streams.relay(outside, await self._enter(self._run, label, stack))
+            except _FAILURES as error:
+                self._log(f"Lost {self._visitors[label]}: {explain(error).rstrip('.')}.")
+
+    async def _admit(self, connection: socket.socket, stack: AsyncExitStack) -> tuple[str, Streams]:
+        label = await streams.read_label(connection)
+        if label not in self._visitors:
+            raise ConnectionError("it is not on the roster")
+        try:
+            reader, writer = await streams.answered(connection, stack, self._gate)
+        except OSError as error:
+            raise ConnectionError(f"it calls as {self._visitors[label]}, but {explain(error)}") from error
+        holder = self._holders.get(writer.get_extra_info("ssl_object").getpeercert(binary_form=True))
+        if holder != self._visitors[label]:
+            raise ConnectionError(f"it calls as {self._visitors[label]}, with the certificate of {holder or 'nobody'}")
+        return label, (reader, writer)
+
+    async def _host(self, coordinator: Streams, stack: AsyncExitStack) -> None:
+        earlier, self._run = self._run, (run := _Run())
+        for task in earlier.tasks:
+            task.cancel()
+        run.join()
+        async with self._hosting:
+            size, length = struct.unpack("<Iq", await coordinator[0].readexactly(12))
+            program = Program.fitting(self._settings, length if size == 8 else 0)
+            greeting = program.greeting().values()
+            coordinator[1].write(struct.pack(f"<I{len(greeting)}q", 8 * len(greeting), *greeting))
+            await asyncio.to_thread(self._workspace.compile, program)
+            parties = run.parties = Parties(self._workspace, program, [self._number], self._settings.isolate)
+            try:
+                for peer in range(self._number):
+                    self._stand_in_for(peer, run, stack.enter_context(parties.new_socket()))
+                run.started.set()
+                inside = await self._enter(run, "0", stack)
+                self._log(f"The party is running, for {length:,} values.")
+                await streams.relay(coordinator, inside)
+            finally:
+                run.started.clear()
+                try:
+                    await asyncio.to_thread(parties.stop)
+                finally:
+                    for task in run.tasks - {asyncio.current_task()}:
+                        task.cancel()
+                    cause = parties.cause()
+                    self._log(f"Stopped: {cause}." if cause else "The party has stopped.")
+
+    def _stand_in_for(self, peer: int, run: _Run, listener: socket.socket) -> None:
+        """Our party finds the other on its own loopback, from where a tunnel leads to that one's gate."""
+
+        async def tunnel(connection: socket.socket, origin: str) -> None:
+            async with AsyncExitStack() as stack:
+                try:
+                    inside = await streams.plain(connection, stack)
+                    remote = await asyncio.to_thread(dial_server, self._deployment, peer)
+                    label, timeout = f"P{self._number}", self._settings.timeout
+                    await streams.relay(inside, await streams.called(remote, stack, label, self._peers[peer], timeout))
+                except _FAILURES as error:
+                    self._log(f"Lost {SERVERS[peer]}: {explain(error)}.")
+
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(("127.0.0.1", self._workspace.peer_ports[peer]))
+        listener.listen()
+        run.tasks.add(asyncio.create_task(streams.accept_forever(listener, tunnel, run.tasks)))
+
+    async def _enter(self, run: _Run, label: str, stack: AsyncExitStack) -> Streams:
+        """A connection to our party, in a visitor's stead."""
+        async with asyncio.timeout(self._settings.timeout):
+            await run.started.wait()
+        assert run.parties
+        is_peer, workspace = label.startswith("P"), self._workspace
+        port = (workspace.peer_ports if is_peer else workspace.client_ports)[self._number]
+        connection = await asyncio.to_thread(run.parties.connect, port, self._settings.timeout)
+        if is_peer:
+            return await streams.plain(connection, stack)
+        own = self._deployment.credentials(SERVERS[self._number])
+        context = tls_context(workspace.credentials(f"C{label}"), [own], server=False)
+        return await streams.called(connection, stack, label, context, self._settings.timeout)

@@ -1,0 +1,175 @@
+"""Fresh one-round clients from one checkpoint, and the attacks on what they send.
+
+The attacks get updates and priors. The classes that clients hold only label their scores afterwards.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...attacks.adapted.checkpoint import Adapted
+from ...attacks.adapted.shadows import changes_entries
+from ...attacks.unmixing.checkpoint import Checkpoint
+from ...audit.auc import Auc, auc_of
+from ...audit.verdicts import judge
+from ...core.seeds import stream
+from ...core.update import Update, rounded_like
+from ...federated.loop import Federation, plain_mean
+from ...federated.simulation import fresh_client
+from ...settings import Attack, Trial
+from ...settings.defences import Noise, PrivateSgd, Quantise, SecureMean
+from .cast import Cast
+
+SIZES = (2, 5, 20, 50)
+_GROUP = 24
+_CLEAR_LEAK = 0.8
+_OBSERVER = 1  # Its place in a secure mean. The client under attack has place 0.
+
+
+@dataclass(frozen=True)
+class _Subject:
+    label: str
+    samples: int
+    updates: list[Update]
+
+
+class _Scores:
+    """For each attack and class: whether each trial held that class, and its score."""
+
+    def __init__(self) -> None:
+        self._pairs: defaultdict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
+
+    def add(self, attack: str, label: str, member: bool, score: float) -> None:
+        self._pairs[attack, label].append((member, np.nan_to_num(score)))
+
+    def aucs(self) -> dict[str, Auc]:
+        """Each attack's, for the class on which it did best."""
+        best: dict[str, Auc] = {}
+        for (attack, _), pairs in self._pairs.items():
+            members, scores = map(np.array, zip(*pairs, strict=True))
+            if members.any() and not members.all():
+                found = auc_of(members, scores)
+                best[attack] = max(found, best.get(attack, found), key=lambda auc: auc.high + auc.auc)
+        return best
+
+
+class Trials:
+    def __init__(self, federation: Federation, cast: Cast, settings: Trial, device: torch.device) -> None:
+        self._federation, self._cast, self._settings, self._device = federation, cast, settings, device
+        self._defence, self._labels = federation.payload.defence, sorted({each.label for each in cast.training})
+        self._generator = stream(federation.seed, "trials")
+        # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
+        self._join(0)
+        bare = federation.trained(0, federation.training.updated({"defence": None}))
+        lesson = Update(federation.state, bare)
+        self._plain = Checkpoint(federation.task, lesson, cast.priors, Attack(), federation.seed, device)
+        self._fitted = self._plain.fit_conditions(lesson)
+        self._adapted = None
+        if changes_entries(self._defence):
+            declared = dataclasses.replace(lesson, defence=federation.training.defence)
+            self._adapted = Adapted(self._plain, declared, *self._fitted)
+
+    def _join(self, number: int) -> str:
+        """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
+        holding = self._cast.training[number % len(self._cast.training)]
+        self._federation.clients = [fresh_client(holding, self._settings.simulation, self._generator, self._device)]
+        self._federation.round += 1
+        return holding.label
+
+    def _subject(self, number: int, pool: int) -> _Subject:
+        """Its pooled updates all start from the checkpoint, and differ in the defence's random numbers."""
+        federation, label, updates = self._federation, self._join(number), []
+        own = federation.trained(0, federation.training)
+        for turn in range(pool):
+            if turn and self._defence.find(PrivateSgd):
+                federation.round += 1
+                own = federation.trained(0, federation.training)
+            sent = federation.defended(own, turn)
+            updates.append(Update(federation.state, sent, federation.round, (0,), federation.training.defence))
+        return _Subject(label, len(federation.clients[0]), updates)
+
+    def _shares(self, update: Update) -> np.ndarray:
+        """The plain attack. Its shares are not cut off at 0 and 1 here, or small ones would tie."""
+        readings, _ = self._plain.readings(update, *self._fitted)
+        weights = self._plain.calibrated(readings, self._fitted[1]).weights
+        return np.sum([weights[one.channel] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
+
+    def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
+        """`known` are the same updates as an adapted observer has them, a round each."""
+        plain = self._shares(public)
+        if self._adapted is None:
+            return {"plain": plain, "adapted": plain if known[0] is public else self._shares(known[0])}
+        pooled = {"pooled": self._adapted.scores(known)} if len(known) > 1 else {}
+        return {"plain": plain, "adapted": self._adapted.scores(known[:1]), **pooled}
+
+    def _mean(self, members: Sequence[_Subject], turn: int) -> Update:
+        updates, state = [member.updates[turn] for member in members], self._federation.state
+        mean = rounded_like(plain_mean((each.sent for each in updates), [m.samples for m in members]), state)
+        sent = self._federation.payload.completed(state, mean)
+        return dataclasses.replace(updates[0], sent=sent, clients=tuple(range(len(members))))
+
+    def _attack_mean(self, members: Sequence[_Subject]) -> dict[str, np.ndarray]:
+        """The plain attack is an outsider's. The adapted observer is a client, and takes out its own update."""
+        others = [member for place, member in enumerate(members) if place != _OBSERVER]
+        known = [self._mean(others, turn) for turn in range(len(members[0].updates))]
+        return self._attacks(self._mean(members, 0), known)
+
+    def _score_secure(self, subject: _Subject, group: Sequence[_Subject], size: int, scores: _Scores) -> None:
+        """Whether a class is in the federation at all, and, if one client has it, whether that is the subject."""
+        for label in self._labels:
+            at, member = self._plain.names.index(label), subject.label == label
+            holders, rest = (
+                [s for s in group if s is not subject and (s.label == label) == has] for has in (True, False)
+            )
+            drawn = self._generator.choice(len(rest), size - 1, replace=size - 1 > len(rest))
+            members = [subject, *(rest[index] for index in drawn)]
+            found = self._attack_mean(members)
+            for attack, values in found.items():
+                scores.add(attack, label, member, values[at])
+            if not member:
+                members[self._generator.integers(1, size)] = holders[self._generator.integers(len(holders))]
+                found = self._attack_mean(members)
+            scores.add("which", label, member, found.get("pooled", found["adapted"])[at])
+
+    def run(self) -> dict[str, Any]:
+        """Subjects come in groups, from which their company in a secure mean is drawn."""
+        clients, secure = len(self._cast.training), bool(self._defence.find(SecureMean))
+        by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
+        random = any(map(self._defence.find, (Noise, Quantise, PrivateSgd)))
+        per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
+        done, verdicts = 0, Counter[str]()
+        for numbers in np.array_split(np.arange(total), max(1, total // per_group)):
+            # Pooling DP-SGD means training again, so the first group shows whether that is needed.
+            pool = self._settings.pool if random and (done or not self._defence.find(PrivateSgd)) else 1
+            group = [self._subject(int(number), pool) for number in numbers]
+            for subject in group:
+                for size, scores in by_size.items() if secure else ():
+                    self._score_secure(subject, group, size, scores)
+                for attack, values in () if secure else self._attacks(subject.updates[0], subject.updates).items():
+                    for label in self._labels:
+                        by_size[clients].add(
+                            attack, label, subject.label == label, values[self._plain.names.index(label)]
+                        )
+                if self._adapted and not (secure or done):
+                    called = {
+                        k for k, v in judge(self._adapted.unmix(subject.updates[0])).classes.items() if v == "present"
+                    }
+                    verdicts.update(audits=1, right=subject.label in called, wrong=bool(called - {subject.label}))
+            done += len(group)
+            enough = not secure or 2 * done >= total
+            if enough and max(auc.low for auc in by_size[clients].aucs().values()) > _CLEAR_LEAK:
+                break
+        tables = {
+            size: {name: auc._asdict() for name, auc in scores.aucs().items()} for size, scores in by_size.items()
+        }
+        return {
+            "trials": done,
+            "attacks": tables[clients],
+            "by_clients": [{"clients": size, "attacks": table} for size, table in tables.items()] if secure else None,
+            "verdicts": {name: int(count) for name, count in verdicts.items()} or None,
+        }

@@ -1,0 +1,149 @@
+"""The label experiment: clients with few classes explore, and a server guesses each one's commonest class."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..attacks.labels.guesses import direct_guesses, forest_guesses
+from ..attacks.labels.views import Features, attributed, solved
+from ..core.errors import InputError
+from ..core.limits import DATA_BYTES
+from ..core.progress import Progress, silent
+from ..core.seeds import stream
+from ..core.update import State
+from ..data.labelled import Labelled
+from ..data.partitions import few_classes
+from ..federated.classification import as_client, classifier_task
+from ..federated.guidance import combined, explore, normalised
+from ..federated.loop import Federation
+from ..mpc.local import local_mean
+from ..settings import Leak
+
+FORMAT = 1
+_FEATURE_BUDGET = 2**28  # For all clients together. It holds the whole TwoCNN for 159.
+_SERVER_FEATURES = 2**16
+
+
+class _Party:
+    """One of PPFLex's servers. Of each latest input it keeps the sum of its shares, the most it can combine."""
+
+    def __init__(self, protocol: str, features: Features) -> None:
+        self._protocol, self._features = protocol, features
+        self.seen: list[np.ndarray] = []
+
+    def mean(self, states: Iterable[State], weights: Sequence[int]) -> State:
+        chunks: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self.seen = []
+
+        def watched() -> Iterator[State]:
+            for state in states:
+                yield state
+                own = {name: torch.from_numpy(np.concatenate(chunks.pop(name))) for name in list(chunks)}
+                self.seen.append(self._features.of(own))
+
+        def watch(name: str, shares: tuple[np.ndarray, ...]) -> None:
+            chunks[name].append(np.add.reduce(shares).view(np.int64) / 2.0**63)
+
+        return local_mean(watched(), weights, self._protocol, watch)
+
+
+def _ppflex_views(
+    federation: Federation, matrices: Iterable[State], settings: Leak, features: Features, progress: Progress
+) -> dict[str, np.ndarray]:
+    """Run PPFLex, and return everything that one server saw, as a row for each client."""
+    party, clients = _Party(settings.protocol, features), settings.clients
+    kept = list(matrices) if settings.refresh else []
+    federation.aggregate = party.mean
+    federation.guidance = combined(kept or matrices, clients, "client", party.mean, federation.state)
+    guidance_shares, update_shares = np.stack(party.seen), np.zeros((clients, len(features)), np.float32)
+    groups, openings, changes = [list(range(clients))], [features.of(federation.guidance)], []
+    for done in range(settings.rounds):
+        progress("Training with PPFLex", done, settings.rounds)
+        before = federation.state
+        federation.step()
+        groups.append(federation.participants(federation.round))
+        update_shares[groups[-1]] = party.seen
+        # The server knows the guidance, so it can undo it.
+        steps = {k: (federation.state[k] - before[k]) / g.clamp_min(1e-4) for k, g in federation.guidance.items()}
+        changes.append(features.of(normalised({name: step.square() for name, step in steps.items()})))
+        if settings.refresh:
+            federation.guidance = combined((kept[i] for i in groups[-1]), len(groups[-1]), "client", party.mean, before)
+            openings.append(features.of(federation.guidance))
+    progress("Training with PPFLex", settings.rounds, settings.rounds)
+    return {
+        "guidance shares": guidance_shares,
+        "update shares": update_shares,
+        "opened guidance": solved(np.stack(openings), groups[: len(openings)], clients),
+        "opened means": attributed(np.stack(changes), groups[1:], clients),
+    }
+
+
+def check_size(data: Labelled, settings: Leak) -> None:
+    if settings.clients * settings.samples * data.train.images[0].size > DATA_BYTES:
+        raise InputError(f"The clients' images would pass the limit of {DATA_BYTES:,} bytes. Lower clients or samples.")
+
+
+def measure_leak(
+    data: Labelled,
+    settings: Leak,
+    *,
+    model: nn.Module | None = None,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The contents of `result.json`."""
+    check_size(data, settings)
+    clients, labels = settings.clients, data.train.labels
+    parts = few_classes(
+        labels, clients, settings.classes_per_client, settings.samples, settings.alpha, stream(seed, "partition")
+    )
+    truth = np.array([np.bincount(labels[part]).argmax() for part in parts])
+    task = classifier_task(data, model, seed, device)
+    federation = Federation(
+        task,
+        [as_client(data.train[part], device) for part in parts],
+        settings.training(True),
+        seed,
+        per_round=settings.per_round,
+    )
+    features = Features(task.model, len(data.classes), _FEATURE_BUDGET // clients, seed)
+    plain = np.empty((clients, len(features)), np.float32)
+
+    def explored() -> Iterator[State]:
+        progress("Exploring", 0, clients)
+        for client in range(clients):
+            matrix = explore(federation, client, settings.exploration())
+            plain[client] = features.of(matrix)
+            progress("Exploring", client + 1, clients)
+            yield matrix
+
+    views = {("fedlex", "matrices"): plain}
+    if settings.ppflex:
+        fewer = Features(task.model, len(data.classes), _SERVER_FEATURES, seed)
+        views |= {("ppflex", k): v for k, v in _ppflex_views(federation, explored(), settings, fewer, progress).items()}
+    else:
+        for _ in explored():
+            pass
+
+    scores: list[dict[str, Any]] = []
+    for (server, view), rows in views.items():
+        progress("Attacking", len(scores), len(views))
+        guesses, held_out = forest_guesses(rows, truth, seed)
+        hits = {"forest": guesses == truth, "forest_80_20": (guesses == truth)[held_out]}
+        hits["direct"] = direct_guesses(*features.last_layer(rows)) == truth
+        scores.append({"server": server, "view": view} | {name: float(hit.mean()) for name, hit in hits.items()})
+    progress("Attacking", len(views), len(views))
+    used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate}
+    return {
+        "format": FORMAT,
+        "accuracy": scores[0]["forest"],
+        "commonest_class": float(np.bincount(truth).max() / clients),
+        "views": scores,
+        "forest_features": len(features),
+        "settings": settings.flat() | used | {"seed": seed, "device": str(device)},
+    }

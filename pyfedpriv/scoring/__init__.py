@@ -1,1 +1,0 @@
-"""From reconstructions to scores, verdicts and metrics."""

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy.special import ndtri
+
+from pyfedpriv.audit.auc import auc_of, bounded
+from pyfedpriv.experiments.defending.advice import advise
+
+
+def point(defence, dice, *aucs, trials=80, sent=100, diverged=None):
+    attacks = {f"attack {i}": bounded(auc, trials, trials)._asdict() for i, auc in enumerate(aucs)}
+    return {
+        "defence": defence,
+        "dice": dice,
+        "trivial_dice": 0.5,
+        "attacks": attacks,
+        "bytes": sent,
+        "diverged": diverged,
+    }
+
+
+def verdicts(result):
+    return {row["defence"]: row["verdict"] for row in result["defences"]}
+
+
+@pytest.mark.parametrize("true", [0.5, 0.65, 0.95])
+def test_each_bound_misses_about_one_time_in_twenty(true):
+    generator = np.random.default_rng(0)
+    members, others = generator.normal(size=(2, 600, 30))
+    aucs = (members[:, :, None] + 2**0.5 * ndtri(true) > others[:, None]).mean((1, 2))
+    _, low, high = np.array([bounded(auc, 30, 30) for auc in aucs]).T
+    assert (low > true).mean() < 0.075
+    assert 0.02 < (high < true).mean() < 0.075
+
+
+def test_a_perfect_score_on_few_trials_is_not_certain_either_way_round():
+    members = np.arange(8) < 4
+    assert auc_of(members, members) == pytest.approx(auc_of(members, ~members))
+    assert auc_of(members, members).low < 0.8
+
+
+def test_the_cheapest_that_held_is_recommended_and_never_a_ruin():
+    result = advise(
+        [
+            point("none", 0.9, 1.0),
+            point("adapted attack wins", 0.9, 0.5, 0.9),
+            point("too few trials", 0.9, 0.5, trials=10),
+            point("ruin", 0.8, 0.5, sent=1),
+            point("diverged", None, diverged="in round 2"),
+            point("dear", 0.86, 0.5, sent=2),
+            point("good", 0.885, 0.5),
+            point("as good and smaller", 0.88, 0.52, sent=50),
+        ],
+        0.05,
+    )
+    assert list(verdicts(result).values()) == ["leaks", "leaks", "inconclusive", "held", "inconclusive", *["held"] * 3]
+    assert result["recommended"] == "as good and smaller"
+
+
+def test_a_larger_federation_is_suggested_where_it_hid_who_holds_a_class():
+    sizes = [{"clients": n, "attacks": {"which": bounded(auc, 80, 80)._asdict()}} for n, auc in ((2, 1), (20, 0.5))]
+    result = advise([point("none", 0.9, 1.0), point("secure", 0.9, 1.0) | {"by_clients": sizes}], 0.05)
+    assert result["recommended"] is None
+    assert "more clients: at 20" in result["action"]
+
+
+@pytest.mark.parametrize(
+    ("control", "other", "verdict", "saying"),
+    [
+        ((0.9, 0.5), (0.9, 0.5), "inconclusive", "did not succeed even without a defence"),
+        ((0.9, 1.0), (0.6, 0.5), "held", "No defence held without ruining the model"),
+        ((0.9, 1.0), (0.9, 0.7), "leaks", "No defence held."),
+        ((0.4, 1.0), (0.4, 0.5), "held", "has not learnt"),
+    ],
+)
+def test_when_nothing_can_be_recommended(control, other, verdict, saying):
+    result = advise([point("none", *control), point("other", *other)], 0.05)
+    assert (verdicts(result)["other"], result["recommended"]) == (verdict, None)
+    assert saying in result["summary"]

@@ -1,0 +1,164 @@
+import json
+import shutil
+from concurrent.futures import Future
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pyfedpriv import InputError, Observer, Unmixing
+from pyfedpriv.attacks.adapted.evidence import _DRIFT, _UNSEEN_SPREAD, _Regression
+from pyfedpriv.data.holdings import Holding
+from pyfedpriv.data.masks import write_masks
+from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.experiments.defending.cast import cast_roles
+from pyfedpriv.experiments.defending.ladder import ladder
+from pyfedpriv.experiments.layers import as_noise, train_clients
+from pyfedpriv.federated.runs import Run
+from pyfedpriv.federated.simulation import split_classes
+from pyfedpriv.models import build_segmenter
+from pyfedpriv.settings import Network, Simulation
+from pyfedpriv.sweep import executors
+from pyfedpriv.sweep.worker import carry_out
+
+SMALL = {"width": 4, "depth": 1, "rounds": 2, "epochs": 1, "images": 20}
+FLAGS = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
+
+
+@pytest.fixture(scope="module")
+def cells():
+    return synthetic_priors(48, 16)
+
+
+@pytest.fixture
+def folders(cli, cells):
+    for name, masks in cells.items():
+        write_masks(masks, Path("cells", name))
+    return "--client", "cells/diffusion", "--client", "cells/metal"
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def test_the_regression_is_generalised_least_squares():
+    torch.manual_seed(0)
+    rows, added, target = torch.randn(3, 6, 40) + torch.randn(3, 1, 40), torch.rand(40), torch.randn(1, 40)
+    means, spread = rows.mean(1), (rows - rows.mean(1, keepdim=True)).flatten(0, 1)
+    variance = added + _UNSEEN_SPREAD * spread.square().mean(0) + _DRIFT * means.square().mean(0)
+    precision = torch.linalg.inv(spread.T @ spread / (18 * 3.5) + torch.diag(variance + 0.01 * variance.mean()))
+    expected = target @ precision @ means.T @ torch.linalg.inv(means @ precision @ means.T)
+    rest = target - expected @ means
+    amounts, left = _Regression(rows, added).fit(target)
+    np.testing.assert_allclose(amounts, expected, atol=1e-4)
+    np.testing.assert_allclose(left, rest @ precision @ rest.T, rtol=1e-3)
+
+
+@pytest.mark.parametrize("defence", ["local-bn+topk:keep=0.05+quantise:bits=4", "noise:sigma=0.002"])
+def test_the_adapted_observer_names_the_class_and_not_noise(cells, defence, device):
+    task, updates = train_clients(cells, Simulation().updated(SMALL | {"defence": defence, "rate": 0.1}), device=device)
+    observer = Observer(task, split_classes(cells, 0)[1], Unmixing(batches=3), device=device)
+    for name, update in zip(cells, updates, strict=True):
+        assert {key for key, verdict in observer.attack(update).verdicts.items() if verdict == "present"} == {name}
+    assert "present" not in observer.attack(as_noise(updates[0], 0)).verdicts.values()
+
+
+def test_a_secure_run_shows_only_the_mean_but_each_of_two_clients_learns_the_other_s_class(cli, folders):
+    cli("simulate", *folders, *FLAGS, "--out", "plain")
+    cli("simulate", *folders, *FLAGS, "--defence", "secure", "--out", "secure")
+    plain, secure = Run(Path("plain")), Run(Path("secure"))
+    mean = secure.update(model := secure.model())
+    assert (mean.clients, mean.defence) == ((0, 1), "secure")
+    torch.testing.assert_close(mean.sent, load_file("plain/final.safetensors"))
+    torch.testing.assert_close(secure.less_own(mean, 0).sent, plain.update(model, 1).sent)
+    attack = "attack", "--priors", "cells", "--method", "unmix", "--batches", 3, "--force", "--run"
+    for own, other in enumerate(["metal", "diffusion"]):
+        cli(*attack, "secure", "--participant", own)
+        assert [name for name, c in result("audit")["classes"].items() if c["verdict"] == "present"] == [other]
+    cli.fails(*attack, "plain", "--participant", 0, saying="no secure mean")
+
+
+def test_pooled_rounds_narrow_the_threshold(cli, folders):
+    cli("simulate", *folders, *FLAGS, "--rounds", 4, "--out", "start")
+    defence = "--defence", "local-bn", "--defence", "noise:sigma=0.002", "--weights", "start/final.safetensors"
+    cli("simulate", *folders, *FLAGS, *defence, "--rounds", 4, "--keep", 4, "--out", "run")
+    torch.testing.assert_close(load_file("run/round-0001/before.safetensors"), load_file("start/final.safetensors"))
+    attack = "attack", "--priors", "cells", "--method", "unmix", "--batches", 3, "--run", "run", "--client", 1
+    cli(*attack, "--out", "one")
+    cli(*attack, "--pool", 4, "--out", "four")
+    one, four = (result(name)["classes"]["metal"]["present_above"] for name in ("one", "four"))
+    assert four < 0.8 * one
+    assert "pooling 4 rounds" in Path("four/report.html").read_text()
+
+
+def test_no_prior_is_a_client_s_mask_and_held_out_images_are_not_trained_on(cells):
+    for holdings in ([], [Holding("lab", cells["metal"][:10], source="lab"), Holding("diffusion", cells["diffusion"])]):
+        cast = cast_roles(holdings, cells, None, 0)
+        parts = [*cast.priors.values(), *(each.masks for each in (*cast.training, *cast.held_out))]
+        marks = [mark for part in parts for mark in set(part.fingerprints())]
+        assert len(marks) == len(set(marks))
+        assert {each.label for each in cast.training} == set(cells)
+    with pytest.raises(InputError, match="nothing to tell apart"):
+        cast_roles([Holding("metal", cells["metal"])] * 2, cells, None, 0)
+    with pytest.raises(InputError, match="lab matches 0"):
+        cast_roles([Holding("lab", synthetic_priors(4, 16, seed=9)["metal"], source="lab")], cells, None, 0)
+
+
+def test_the_ladder_fits_the_model():
+    batch, group = (build_segmenter(Network(width=1, depth=1, norm=norm)) for norm in ("batch", "group"))
+    chosen, notes = ladder([], batch, lambda: 2.0)
+    assert chosen[0] == "none" and {"local-bn", "secure", "local-bn+noise:sigma=0.2,clip=2"} < set(chosen)
+    assert "Use GroupNorm" in notes[0] or "needs Opacus" in notes[0]
+    assert not any("local-bn" in text for text in ladder([], group, lambda: 2.0)[0])
+    assert ladder(["topk", "none", "topk:keep=0.10"], batch, pytest.fail)[0] == [
+        "none",
+        *(f"topk:keep={k}" for k in (0.1, 0.01, 0.001)),
+    ]
+
+
+class InProcess:
+    """An executor that saves starting workers. It is interrupted at one point."""
+
+    def __init__(self, interrupt_at):
+        self.ran, self._interrupt_at, self._busy = [], interrupt_at, False
+
+    def has_room(self):
+        self._busy = not self._busy
+        return self._busy
+
+    def submit(self, order, shared, inputs):
+        self.ran.append(order.values["defence"])
+        if len(self.ran) == self._interrupt_at:
+            self._busy = False
+            raise KeyboardInterrupt
+        future = Future()
+        future.set_result(carry_out("cpu", torch.get_num_threads(), order, shared, *(each.content for each in inputs)))
+        return future
+
+    def close(self):
+        self._busy = False
+
+
+def test_defend_resumes_and_writes_its_page(cli, folders, monkeypatch):
+    shutil.move("cells/metal", "cells/<b>metal")
+    executor = InProcess(interrupt_at=2)
+    monkeypatch.setattr(executors, "Local", lambda *_: executor)
+    tried = ["secure", "local-bn+noise:sigma=0.01", "noise:sigma=1000000"]
+    command = "defend", "--priors", "cells", *FLAGS, "--rate", 0.3, "--trials", 12, "--pool", 30, "--out", "out"
+    command += tuple(word for text in tried for word in ("--defence", text))
+    cli(*command, code=1)
+    assert not Path("out/result.json").exists()
+    done = cli(*command)
+    assert executor.ran == [None, "secure", *tried]
+    control, secure, noise, ruin = result("out")["defences"]
+    assert (control["verdict"], secure["verdict"], ruin["ruins_model"]) == ("leaks", "leaks", True)
+    assert secure["dice"] == pytest.approx(control["dice"], abs=0.01)
+    pair, *_, fifty = (row["attacks"] for row in secure["by_clients"])
+    assert pair["which"]["auc"] == 1 and fifty["which"]["low"] < 0.6
+    assert noise["attacks"]["pooled"]["auc"] == 1
+    assert result("out")["recommended"] is None
+    page = Path("out/report.html").read_text()
+    assert "&lt;b&gt;metal" in page and "<b>metal" not in page and " safe " not in page + done.stdout
+    cli.fails(*command, "--defence", "topk:keep=0.5", saying="holds the result for other settings")
