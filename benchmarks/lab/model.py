@@ -1,0 +1,53 @@
+"""The lab's segmenter: a small residual encoder-decoder from N x 1 x 32 x 32 images in 0..1 to logits of that shape.
+
+This file imports none of its neighbours, so that an observer can load it by its path.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+Norm = Callable[[int], nn.Module]
+
+
+def convolution(inputs: int, outputs: int, norm: Norm, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), norm(outputs))
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int, norm: Norm) -> None:
+        super().__init__()
+        self.body = convolution(channels, channels, norm)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + self.body(x)).relu()
+
+
+class Segmenter(nn.Module):
+    """Two halvings and two doublings, with the encoder's features added back at each size."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(convolution(1, 8, norm), nn.ReLU())
+        self.down1 = nn.Sequential(convolution(8, 16, norm, 2), nn.ReLU(), Residual(16, norm))
+        self.down2 = nn.Sequential(convolution(16, 24, norm, 2), nn.ReLU(), Residual(24, norm))
+        self.up2 = convolution(24, 16, norm)
+        self.up1 = convolution(16, 8, norm)
+        self.head = nn.Sequential(Residual(8, norm), nn.Conv2d(8, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        full = self.stem(images * 4 - 2)
+        half = self.down1(full)
+        half = (half + functional.interpolate(self.up2(self.down2(half)), scale_factor=2)).relu()
+        return self.head((full + functional.interpolate(self.up1(half), scale_factor=2)).relu())
+
+
+def batch() -> nn.Module:
+    """The segmenter with BatchNorm."""
+    return Segmenter(nn.BatchNorm2d)
+
+
+def group() -> nn.Module:
+    """The segmenter with GroupNorm."""
+    return Segmenter(lambda channels: nn.GroupNorm(2, channels))
