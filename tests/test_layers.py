@@ -37,9 +37,7 @@ def test_a_package_imports_only_from_above(layer):
 
 
 def test_every_way_of_importing_is_seen():
-    source = (
-        "import pyfedpriv.cli\nfrom .. import sweep\nfrom pyfedpriv import attack\ndef f():\n from ..mpc import b"
-    )
+    source = "import pyfedpriv.cli\nfrom .. import sweep\nfrom pyfedpriv import attack\ndef f():\n from ..mpc import b"
     assert imported(source, "pyfedpriv.core") == {"cli", "sweep", "attack", "mpc"}
 
 

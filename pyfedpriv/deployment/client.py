@@ -123,7 +123,7 @@ class Participant:
         if federation.round:
             self._result = federation.train(self._number - 1, federation.decayed())
         else:
-            self._result = normalised(explore(federation, self._number - 1, self._deployment.fleet.exploration()))
+            self._result = normalised(*explore(federation, [self._number - 1], self._deployment.fleet.exploration()))
         try:  # Now, so that the others do not have to upload again for it.
             values = layout_of(federation, federation.round).encode(self._result, 1.0)
         except InputError as error:

@@ -12,8 +12,9 @@ from ..core.errors import InputError
 from ..core.outputs import contents, json_bytes, staged
 from ..core.progress import Log
 from ..core.seeds import digest
-from ..core.update import rounded_like, write_checkpoint
+from ..core.update import State, rounded_like, write_checkpoint
 from ..federated.classification import accuracy, as_client
+from ..federated.guidance import schedule
 from ..federated.resuming import PROGRESS, packed, read_progress, restore, save_progress
 from .config import Address, Deployment
 from .lobby import Lobby
@@ -51,13 +52,12 @@ def coordinate(
         federation = build_federation(deployment, [], secrets.randbits(63) if seed is None else seed, device)
         identity = deployment.training_terms() | {"model": digest(repr(federation.task.model))}
         listener = stack.enter_context(listen(address))
+        curve: list[dict[str, Any]] = []
         if saved.exists() and not force:
             record, tensors = read_progress(saved, identity | ({} if seed is None else {"seed": seed}), fleet.rounds)
             restore(federation, record, tensors)
             federation.seed, curve = record["identity"]["seed"], record["curve"]
             log(f"Going on after round {federation.round}.")
-        else:
-            curve = []
         identity["seed"] = federation.seed
         rounds = Rounds(deployment, lobby, Openings(out / _OPENINGS), layout_of(federation, 1).length, log)
         stack.callback(rounds.hang_up)
@@ -67,24 +67,22 @@ def coordinate(
         log(f"Listening on {address}, and waiting up to {deployment.waiting.patience:g} s for all clients.")
         lobby.wait_for_all(deployment.waiting.patience)
 
-        while federation.round < fleet.rounds:
-            round = 0 if fleet.algorithm == "ppflex" and federation.guidance is None else federation.round + 1
-            layout, weights = layout_of(federation, round), packed(federation, ("state", "guidance"))
-            request = {"round": round, "seed": federation.seed}
+        def mean() -> State:
+            layout, weights = layout_of(federation, federation.round), packed(federation, ("state", "guidance"))
+            request = {"round": federation.round, "seed": federation.seed}
             total, clients = rounds.mean(request, safetensors.torch.save(weights), layout.length)
-            entry: dict[str, Any] = {"round": round, "clients": clients}
-            if round:
-                federation.round = round
-                federation.accept(layout.decode(total))
-            else:
-                federation.guidance = rounded_like(layout.decode(total), federation.state)
+            curve.append({"round": federation.round, "clients": clients})
+            return layout.decode(total)
+
+        guide = (lambda: rounded_like(mean(), federation.state)) if fleet.algorithm == "ppflex" else None
+        for round in schedule(federation, fleet.rounds, guide, mean=mean):
+            entry = curve[-1]
             if round and test is not None:
                 federation.task.model.load_state_dict(federation.state)
                 entry["accuracy"] = accuracy(federation.task, test)
-            curve.append(entry)
             save_progress(saved, federation, identity, curve, durable=True)
             score = f"; accuracy {entry['accuracy']:.4f}" if "accuracy" in entry else ""
-            log(f"{round_name(round)} is done, over {len(clients)} clients{score}.")
+            log(f"{round_name(round)} is done, over {len(entry['clients'])} clients{score}.")
 
         rounds.finish()
         result = {

@@ -18,7 +18,7 @@ from ..core.update import State
 from ..data.labelled import Labelled
 from ..data.partitions import few_classes
 from ..federated.classification import as_client, classifier_task
-from ..federated.guidance import combined, explore, normalised
+from ..federated.guidance import explore, guide_from, normalised, schedule
 from ..federated.loop import Federation
 from ..mpc.local import local_mean
 from ..settings import Leak
@@ -56,24 +56,24 @@ def _ppflex_views(
 ) -> dict[str, np.ndarray]:
     """Run PPFLex, and return everything that one server saw, as a row for each client."""
     party, clients = _Party(settings.protocol, features), settings.clients
-    kept = list(matrices) if settings.refresh else []
-    federation.aggregate = party.mean
-    federation.guidance = combined(kept or matrices, clients, "client", party.mean, federation.state)
+    federation.aggregate, before = party.mean, federation.state
+    guide = guide_from(federation, matrices, clients, "client", settings.refresh)
+    # This server also sees what `train --refresh` leaves out: a guidance before the first round, and after the last.
+    federation.guidance = guide()
     guidance_shares, update_shares = np.stack(party.seen), np.zeros((clients, len(features)), np.float32)
     groups, openings, changes = [list(range(clients))], [features.of(federation.guidance)], []
-    for done in range(settings.rounds):
-        progress("Training with PPFLex", done, settings.rounds)
-        before = federation.state
-        federation.step()
-        groups.append(federation.participants(federation.round))
+    for round in schedule(federation, settings.rounds, guide, settings.refresh):
+        progress("Training with PPFLex", federation.round, settings.rounds)
+        if not round:
+            openings.append(features.of(federation.guidance))
+            continue
+        groups.append(federation.participants(round))
         update_shares[groups[-1]] = party.seen
         # The server knows the guidance, so it can undo it.
         steps = {k: (federation.state[k] - before[k]) / g.clamp_min(1e-4) for k, g in federation.guidance.items()}
         changes.append(features.of(normalised({name: step.square() for name, step in steps.items()})))
-        if settings.refresh:
-            federation.guidance = combined((kept[i] for i in groups[-1]), len(groups[-1]), "client", party.mean, before)
-            openings.append(features.of(federation.guidance))
-    progress("Training with PPFLex", settings.rounds, settings.rounds)
+        before = federation.state
+    openings += [features.of(guide())] if settings.refresh else []
     return {
         "guidance shares": guidance_shares,
         "update shares": update_shares,
@@ -96,7 +96,7 @@ def measure_leak(
     device: torch.device | str = "cpu",
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    """The contents of `result.json`."""
+    """Run the experiment, and return the contents of `result.json`."""
     check_size(data, settings)
     clients, labels = settings.clients, data.train.labels
     parts = few_classes(
@@ -104,22 +104,14 @@ def measure_leak(
     )
     truth = np.array([np.bincount(labels[part]).argmax() for part in parts])
     task = classifier_task(data, model, seed, device)
-    federation = Federation(
-        task,
-        [as_client(data.train[part], device) for part in parts],
-        settings.training(True),
-        seed,
-        per_round=settings.per_round,
-    )
+    members = [as_client(data.train[part], device) for part in parts]
+    federation = Federation(task, members, settings.training(True), seed, per_round=settings.per_round)
     features = Features(task.model, len(data.classes), _FEATURE_BUDGET // clients, seed)
     plain = np.empty((clients, len(features)), np.float32)
 
     def explored() -> Iterator[State]:
-        progress("Exploring", 0, clients)
-        for client in range(clients):
-            matrix = explore(federation, client, settings.exploration())
+        for client, matrix in enumerate(explore(federation, range(clients), settings.exploration(), progress)):
             plain[client] = features.of(matrix)
-            progress("Exploring", client + 1, clients)
             yield matrix
 
     views = {("fedlex", "matrices"): plain}
@@ -133,8 +125,8 @@ def measure_leak(
     scores: list[dict[str, Any]] = []
     for (server, view), rows in views.items():
         progress("Attacking", len(scores), len(views))
-        guesses, held_out = forest_guesses(rows, truth, seed)
-        hits = {"forest": guesses == truth, "forest_80_20": (guesses == truth)[held_out]}
+        guesses, test_fold = forest_guesses(rows, truth, seed)
+        hits = {"forest": guesses == truth, "forest_80_20": (guesses == truth)[test_fold]}
         hits["direct"] = direct_guesses(*features.last_layer(rows)) == truth
         scores.append({"server": server, "view": view} | {name: float(hit.mean()) for name, hit in hits.items()})
     progress("Attacking", len(views), len(views))

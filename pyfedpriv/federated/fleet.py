@@ -1,7 +1,5 @@
 """Training a classifier on skewed clients with FedAvg, FedLEx or PPFLex."""
 
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +12,13 @@ from ..core.seeds import digest, stream, torch_stream
 from ..core.update import State, checkpoint_bytes, snapshot
 from ..data.labelled import Labelled
 from ..data.partitions import dirichlet_partition
-from ..mpc.backends import SecureMean, secure_mean
+from ..mpc.backends import secure_mean
 from ..settings import Fleet
 from ..settings.defences import LocalStatistics
 from .classification import accuracy, as_client, classifier_task
-from .guidance import combined, explore
+from .guidance import explore, guide_from, schedule
 from .local import use_own_statistics
-from .loop import Federation, plain_mean
+from .loop import Federation
 from .private import privacy_spent
 from .resuming import read_progress, restore, save_progress
 
@@ -38,84 +36,56 @@ def train_fleet(
     saved: Path | None = None,
     progress: Progress = silent,
 ) -> tuple[dict[str, Any], State]:
-    """The contents of `result.json`, and the final weights. It resumes from the file `saved`, and updates it."""
-    with secure_mean(settings.secure, keeps=settings.refresh) as mean:
-        return _train(data, settings, model, seed, device, saved, progress, mean)
-
-
-def _train(
-    data: Labelled,
-    settings: Fleet,
-    model: nn.Module | None,
-    seed: int,
-    device: torch.device | str,
-    saved: Path | None,
-    progress: Progress,
-    mean: SecureMean,
-) -> tuple[dict[str, Any], State]:
+    """Train, and return the contents of `result.json` and the final weights. It resumes from the file `saved`."""
     train, test, scored_on = data.for_scoring(settings.validation)
     parts = dirichlet_partition(train.labels, settings.clients, settings.alpha, stream(seed, "partition"))
     task, guided = classifier_task(data, model, seed, device), settings.algorithm != "fedavg"
-    secure = settings.algorithm == "ppflex"
+    secure, rounds = settings.algorithm == "ppflex", settings.rounds
     federation = Federation(
         task,
         [as_client(train[part], device) for part in parts],
         settings.training(guided),
         seed,
-        aggregate=mean if secure else plain_mean,
         per_round=settings.per_round,
         server_momentum=settings.server_momentum,
         rate_decay=settings.rate_decay,
     )
     normalise = settings.normalise or ("client" if secure else "server")
-    combine = partial(combined, normalise=normalise, aggregate=federation.aggregate, like=federation.state)
     explorers = sorted(stream(seed, "explorers").permutation(settings.clients)[: settings.explorers].tolist())
-
-    def explored() -> Iterator[State]:
-        progress("Exploring", 0, len(explorers))
-        for done, client in enumerate(explorers, 1):
-            matrix = explore(federation, client, settings.exploration())
-            progress("Exploring", done, len(explorers))
-            yield matrix
-
     free = {"rounds", *settings.secure.flat()}  # Every back end and protocol gives the same bits.
     identity = {name: value for name, value in settings.flat().items() if name not in free} | {"seed": seed}
     if saved:
         identity |= {"data": data.digest(), "model": digest(checkpoint_bytes(federation.state), repr(task.model))}
-    earlier = read_progress(saved, identity, settings.rounds) if saved and saved.exists() else None
-    matrices = list(explored()) if settings.refresh else []
-    if earlier:
-        restore(federation, *earlier)
-    elif guided and not settings.refresh:
-        federation.guidance = combine(explored(), len(explorers))
-
+    earlier = read_progress(saved, identity, rounds) if saved and saved.exists() else None
     curve = earlier[0]["curve"] if earlier else []
     sample = as_client(test[stream(0, "curve").permutation(len(test))[:_CURVE_IMAGES]], device)
 
     def load() -> State:
-        """The global model. If BatchNorm's statistics stay local, then as client 0 holds it."""
+        """Load the global weights into the model. If BatchNorm's statistics stay local, then with client 0's."""
         task.model.load_state_dict(federation.state)
         if federation.payload.defence.find(LocalStatistics):
             with torch_stream(seed, "statistics"):
                 use_own_statistics(task, federation.clients[0], settings.batch_size)
         return snapshot(task.model)
 
-    progress("Training", federation.round, settings.rounds)
-    while federation.round < settings.rounds:
-        if settings.refresh and federation.round:
-            previous = federation.participants(federation.round)
-            again = partial(mean, owners=previous) if secure else plain_mean
-            federation.guidance = combine((matrices[client] for client in previous), len(previous), aggregate=again)
-        federation.step()
-        if federation.round % settings.every == 0:
-            load()
-            curve.append({"round": federation.round, "accuracy": accuracy(task, sample)})
-        if saved:
-            save_progress(saved, federation, identity, curve)
-        progress("Training", federation.round, settings.rounds)
+    with secure_mean(settings.secure, keeps=settings.refresh) as mean:
+        if secure:
+            federation.aggregate = mean
+        matrices = explore(federation, explorers, settings.exploration(), progress)
+        guide = guide_from(federation, matrices, len(explorers), normalise, settings.refresh, owners=secure)
+        if earlier:  # Only now, since the matrices that are kept for refreshing come from the first weights.
+            restore(federation, *earlier)
+        progress("Training", federation.round, rounds)
+        for round in schedule(federation, rounds, guide if guided else None, settings.refresh):
+            if round and round % settings.every == 0:
+                load()
+                curve.append({"round": round, "accuracy": accuracy(task, sample)})
+            if round and saved:
+                save_progress(saved, federation, identity, curve)
+            progress("Training", federation.round, rounds)
 
     final, sizes, turns = load(), np.array([len(part) for part in parts]), np.zeros(len(parts), int)
-    for round in range(settings.rounds):
+    for round in range(rounds):
         turns[federation.participants(round + 1)] += 1
     explorations = np.isin(np.arange(len(parts)), explorers) * int(guided)
     spent = privacy_spent(sizes.tolist(), (federation.training, turns), (settings.exploration(), explorations))

@@ -1,29 +1,62 @@
-"""FedLEx's guidance: how far each parameter moved while clients explored, scaled to 0..1."""
+"""FedLEx: its guidance, and the schedule that training, the label experiment and a deployment all follow.
 
-from collections.abc import Iterable
+Clients first explore: each trains for a while, and its matrix is the square of how far each parameter moved. The
+matrices are combined into the guidance, a factor in 0..1 for each parameter that multiplies every later local step.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 
 from ..core.errors import ComputationError
+from ..core.progress import Progress, silent
 from ..core.update import Aggregator, State
 from ..settings import Training
 from .loop import Federation
 
+Mean = Callable[[], State]  # Fetches what the clients give in the federation's present round.
 
-def explore(federation: Federation, client: int, training: Training) -> State:
-    """A client's matrix. Every explorer starts from the same weights, and the global model does not move."""
-    state = federation.train(client, training)
+
+def schedule(
+    federation: Federation, rounds: int, guide: Mean | None, refresh: bool = False, mean: Mean | None = None
+) -> Iterator[int]:
+    """Train up to round `rounds`. It yields 0 after each new guidance, and each round's number after that round.
+
+    `guide` gives the guidance: once, or with `refresh` before each round but the first. Without it, this is FedAvg.
+    `mean` gives a round's mean over clients on other hosts. Without it, the federation trains its own.
+    """
+    while federation.round < rounds:
+        if guide and (federation.round > 0 if refresh else federation.guidance is None):
+            federation.guidance = guide()
+            yield 0
+        if mean:
+            federation.round += 1
+            federation.accept(mean())
+        else:
+            federation.step()
+        yield federation.round
+
+
+def explore(
+    federation: Federation, clients: Sequence[int], training: Training, progress: Progress = silent
+) -> Iterator[State]:
+    """Each client's matrix. Every explorer starts from the same weights, and the global model does not move."""
     names = [name for name, value in federation.task.model.named_parameters() if value.requires_grad]
-    matrix = {name: (state[name] - federation.state[name]).square_() for name in names}
-    if not all(value.sum().isfinite() for value in matrix.values()):
-        raise ComputationError(
-            f"The exploration diverged on client {client}. Lower the explore_rate from {training.rate:g}."
-        )
-    return matrix
+    for done, client in enumerate(clients):
+        progress("Exploring", done, len(clients))
+        state = federation.train(client, training)
+        matrix = {name: (state[name] - federation.state[name]).square_() for name in names}
+        if not all(value.sum().isfinite() for value in matrix.values()):
+            raise ComputationError(
+                f"The exploration diverged on client {client}. Lower the explore_rate from {training.rate:g}."
+            )
+        yield matrix
+    progress("Exploring", len(clients), len(clients))
 
 
 def normalised(matrix: State) -> State:
-    """Each tensor from its least entry to its greatest. One with no range has no preference, and gets 1."""
+    """Each tensor scaled to 0..1. One whose entries are all equal has no preference, and gets 1."""
     result = {}
     for name, value in matrix.items():
         low, high = value.aminmax()
@@ -32,9 +65,28 @@ def normalised(matrix: State) -> State:
 
 
 def combined(matrices: Iterable[State], count: int, normalise: str, aggregate: Aggregator, like: State) -> State:
-    """FedLEx's server normalises the mean. Under PPFLex each client normalises first, so the servers only add."""
+    """The guidance. FedLEx's server normalises the mean; PPFLex's clients normalise first, so servers only add."""
     if normalise == "client":
         mean = aggregate(map(normalised, matrices), [1] * count)
     else:
         mean = normalised(aggregate(matrices, [1] * count))
     return {name: torch.empty_like(like[name]).copy_(value) for name, value in mean.items()}
+
+
+def guide_from(
+    federation: Federation, matrices: Iterable[State], count: int, normalise: str, refresh: bool, owners: bool = False
+) -> Mean:
+    """The guide for clients in this process. It combines all matrices, or after a round those of its clients.
+
+    With `owners`, the aggregator is told whose matrices come again, so that secure ones are uploaded only once.
+    """
+    kept = list(matrices) if refresh else []
+
+    def guide() -> State:
+        if not federation.round:
+            return combined(kept or matrices, count, normalise, federation.aggregate, federation.state)
+        last = federation.participants(federation.round)
+        aggregate = partial(federation.aggregate, **({"owners": last} if owners else {}))
+        return combined((kept[client] for client in last), len(last), normalise, aggregate, federation.state)
+
+    return guide

@@ -41,30 +41,30 @@ def test_refreshing_reopens_the_leak():
 
 def test_the_forest_never_trains_on_the_client_it_guesses():
     labels = np.arange(20)
-    guesses, held_out = forest_guesses(labels[:, None].astype(np.float32), labels, 0)
+    guesses, test_fold = forest_guesses(labels[:, None].astype(np.float32), labels, 0)
     assert not (guesses == labels).any()
-    assert len(held_out) == 4
+    assert len(test_fold) == 4
 
 
 @pytest.mark.parametrize("refresh", [True, False])
 def test_the_refreshing_schedule_gives_the_matrices_back(refresh, monkeypatch):
-    secrets, groups, opened = [], [], []
+    secrets, groups, opened, combine = [], [], [], guidance.combined
 
     def explore(*arguments):
-        secrets.append(guidance.explore(*arguments))
-        return secrets[-1]
+        secrets.extend(guidance.explore(*arguments))
+        return secrets
 
     def combined(matrices, *arguments, **keywords):
         matrices = list(matrices)
         groups.append([i for i, secret in enumerate(secrets) if any(secret is matrix for matrix in matrices)])
-        opened.append(guidance.combined(matrices, *arguments, **keywords))
+        opened.append(combine(matrices, *arguments, **keywords))
         return opened[-1]
 
     def rows(matrices):
         return np.stack([torch.cat([value.flatten() for value in matrix.values()]) for matrix in matrices])
 
     monkeypatch.setattr(fleet, "explore", explore)
-    monkeypatch.setattr(fleet, "combined", combined)
+    monkeypatch.setattr(guidance, "combined", combined)
     fleet.train_fleet(DATA, Fleet(algorithm="ppflex", per_round=4, rounds=40, refresh=refresh, every=99), model=model())
     error = np.abs(solved(rows(opened), groups, 20) - rows(map(guidance.normalised, secrets))).max()
     if refresh:

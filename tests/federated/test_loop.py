@@ -9,7 +9,7 @@ from torch import nn
 from pyfedpriv import ComputationError, InputError, Task
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.holdings import read_holding
-from pyfedpriv.federated.guidance import combined, explore, normalised
+from pyfedpriv.federated.guidance import combined, explore, normalised, schedule
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.federated.loop import Federation, plain_mean
 from pyfedpriv.federated.simulation import split_classes
@@ -70,11 +70,22 @@ def test_guidance_scales_the_step(optimiser):
 
 def test_explorers_all_start_from_the_same_weights():
     federation = Federation(*setup(), Training(), 0)
-    start, alone = copy.deepcopy(federation.state), explore(federation, 1, Training())
-    explore(federation, 0, Training())
-    torch.testing.assert_close(explore(federation, 1, Training()), alone, rtol=0, atol=0)
+    start, (alone,) = copy.deepcopy(federation.state), explore(federation, [1], Training())
+    _, second = explore(federation, [0, 1], Training())
+    torch.testing.assert_close(second, alone, rtol=0, atol=0)
     torch.testing.assert_close(federation.state, start, rtol=0, atol=0)
     torch.testing.assert_close(alone["0.bias"], (federation.train(1, Training())["0.bias"] - start["0.bias"]) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("guided", "refresh", "order"),
+    [(False, False, [1, 2, 3]), (True, False, [0, 1, 2, 3]), (True, True, [1, 0, 2, 0, 3])],
+)
+def test_the_schedule_opens_a_guidance_only_when_it_is_due(guided, refresh, order):
+    for stop in (1, 3):  # A training that is taken up again goes on where it was.
+        federation = Federation(*setup(), Training(), 0)
+        guide = (lambda: {"0.bias": torch.ones(4)}) if guided else None
+        assert [*schedule(federation, stop, guide, refresh), *schedule(federation, 3, guide, refresh)] == order
 
 
 def test_both_orders_of_normalising():

@@ -118,7 +118,7 @@ class Fleet:
         clients = [as_client(read_images(self.deployment, Path(name, "data")), "cpu") for name in CLIENTS]
         federation = build_federation(self.deployment, clients, 1, torch.device("cpu"))
         federation.aggregate, federation.participants = local_mean, lambda at: list(map(CLIENTS.index, expected[at]))
-        matrices = [explore(federation, i, self.deployment.fleet.exploration()) for i in federation.participants(0)]
+        matrices = list(explore(federation, federation.participants(0), self.deployment.fleet.exploration()))
         federation.guidance = combined(matrices, len(matrices), "client", local_mean, federation.state)
         for _ in expected[1:]:
             federation.step()
