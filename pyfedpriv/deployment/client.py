@@ -22,8 +22,8 @@ from ..federated.guidance import explore, normalised
 from ..federated.resuming import restore
 from ..mpc.spdz.program import Program
 from ..mpc.spdz.session import give_input, linked
-from .channel import LONGEST_BODY, VERSION, Channel
 from .config import COORDINATOR, Deployment
+from .messages import LONGEST_BODY, VERSION, MessageSocket
 from .network import explain, keep_alive, route_to_servers, tls_context
 from .rounds import round_name
 from .training import build_federation, layout_of, read_images
@@ -50,17 +50,17 @@ class Participant:
         self.rounds: set[int] = set()
 
     def run(self) -> None:
-        """Until the training is over. A lost coordinator is called again."""
+        """Take part until the training is over. A lost coordinator is called again."""
         address, timeout = self._deployment.coordinator, self._deployment.secure.timeout
         end, told = time.monotonic() + self._deployment.waiting.patience, ""
         while True:
             joined = False
             try:
                 connection = self._context.wrap_socket(keep_alive(socket.create_connection(address, timeout)))
-                with closing(Channel(connection, timeout)) as channel:
-                    self._join(channel)
+                with closing(MessageSocket(connection, timeout)) as messages:
+                    self._join(messages)
                     joined = True
-                    return self._obey(channel)
+                    return self._obey(messages)
             except ssl.SSLCertVerificationError as error:
                 raise ComputationError(f"The coordinator at {address} is not trusted: {explain(error)}.") from error
             except OSError as error:
@@ -77,41 +77,41 @@ class Participant:
                     self._log(f"Waiting for the coordinator at {address}: {told}.")
                 time.sleep(_PAUSE)
 
-    def _join(self, channel: Channel) -> None:
-        greeting, _ = channel.receive(self._deployment.secure.timeout)
+    def _join(self, messages: MessageSocket) -> None:
+        greeting, _ = messages.receive(self._deployment.secure.timeout)
         if greeting.get("version") != VERSION:
             raise InputError("The coordinator runs another release of pyfedpriv. Install the same on every host.")
         if other := [key for key, value in self._deployment.terms().items() if greeting["terms"].get(key) != value]:
-            channel.send({"differs": listing(other)})
+            messages.send({"differs": listing(other)})
             raise InputError(f"The coordinator's configuration differs in {listing(other)}. Use the same file as it.")
-        channel.send(self._hello)
+        messages.send(self._hello)
         self._log(f"Joined with {self._hello['samples']:,} images.")
 
-    def _obey(self, channel: Channel) -> None:
+    def _obey(self, messages: MessageSocket) -> None:
         while True:
-            message, body = channel.receive(None, LONGEST_BODY)
+            message, body = messages.receive(None, LONGEST_BODY)
             if message["do"] == "finish":
                 return
             if message["do"] == "leave":
                 raise ComputationError(f"Another process has joined as {self._own.name}. Run each client only once.")
             if message["do"] == "train":
                 self._train(message, body)
-                channel.send({"mark": self._mark})
+                messages.send({"mark": self._mark})
                 continue
             try:
                 self._upload(message)
             except ConnectionError as error:
                 self._failures += 1
                 self._log(f"The upload failed: {error}. {_HINT}")
-                channel.send({"failed": str(error)})
+                messages.send({"failed": str(error)})
                 if self._failures == _MOST_FAILURES:
                     raise ComputationError(f"{_MOST_FAILURES} uploads in a row failed. The last: {error}.") from error
             else:
                 self._failures = 0
-                channel.send({})
+                messages.send({})
 
     def _train(self, message: dict[str, Any], body: bytes) -> None:
-        """A repeated request gets the very same result, as a round that may have been opened requires."""
+        """Train, or explore in round 0. A repeated request gets the same result, as an opened round requires."""
         federation, request = self._federation, digest(message, hashlib.sha256(body).digest())
         if request == self._request:
             return

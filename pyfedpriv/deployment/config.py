@@ -48,7 +48,7 @@ class Deployment:
     coordinator: Address
     servers: tuple[Address, ...]
     clients: tuple[str, ...]
-    """In alphabetical order. To the parties they are 1, 2 and so on."""
+    """Their names, in alphabetical order. To the parties they are 1, 2 and so on."""
     classes: tuple[str, ...]
     model: str | None
     certificates: Path
@@ -132,7 +132,7 @@ def _parse(table: dict[str, Any], folder: Path) -> Deployment:
 
 
 def read_deployment(path: Path) -> Deployment:
-    """Its paths are relative to the file."""
+    """Read and check a deployment's file. Paths in it are relative to the file."""
     try:
         return _parse(read_toml(path), path.parent)
     except InputError as error:

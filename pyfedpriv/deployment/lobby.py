@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ..core.progress import Log
-from .channel import VERSION, Channel
 from .config import COORDINATOR, Deployment
+from .messages import VERSION, MessageSocket
 from .network import explain, holders, keep_alive, tls_context
 
 
 @dataclass(frozen=True)
 class Member:
     name: str
-    channel: Channel
+    messages: MessageSocket
     samples: int
     process: str
 
@@ -47,13 +47,13 @@ class Lobby:
             connection = secured = self._context.wrap_socket(keep_alive(connection), server_side=True)
             if (name := self._holders.get(secured.getpeercert(binary_form=True) or b"")) is None:
                 raise ConnectionError("it is not on the roster")
-            channel, origin = Channel(secured, timeout), name
-            channel.send({"version": VERSION, "terms": self._deployment.terms()})
-            hello, _ = channel.receive(timeout)
+            messages, origin = MessageSocket(secured, timeout), name
+            messages.send({"version": VERSION, "terms": self._deployment.terms()})
+            hello, _ = messages.receive(timeout)
             if "differs" in hello:
                 raise ConnectionError(f"its configuration differs in {hello['differs']!r:.200}")
             if (process := str(hello.get("process"))) in self._replaced:
-                channel.send({"do": "leave"})
+                messages.send({"do": "leave"})
                 raise ConnectionError("another process has joined under that name since")
             if type(hello.get("samples")) is not int or hello["samples"] < 1:
                 raise ConnectionError("it has no samples")
@@ -64,11 +64,11 @@ class Lobby:
         with self._changed:
             if name in self._members and self._members[name].process != process:
                 self._replaced.add(self._members[name].process)
-            self._members[name] = Member(name, channel, hello["samples"], process)
+            self._members[name] = Member(name, messages, hello["samples"], process)
             self._changed.notify_all()
 
     def present(self) -> list[Member]:
-        """In the roster's order."""
+        """The connected clients, in the roster's order."""
         with self._changed:
             return [self._members[name] for name in sorted(self._members)]
 
@@ -77,8 +77,8 @@ class Lobby:
             self._changed.wait_for(lambda: len(self._members) == len(self._deployment.clients), seconds)
 
     def drop(self, member: Member, error: OSError) -> None:
-        """It is welcome to connect again."""
-        member.channel.close()
+        """Disconnect a client, which may connect again."""
+        member.messages.close()
         with self._changed:
             if self._members.get(member.name) is member:
                 del self._members[member.name]
@@ -87,4 +87,4 @@ class Lobby:
     def close(self) -> None:
         self._closed.set()
         for member in self.present():
-            member.channel.close()
+            member.messages.close()

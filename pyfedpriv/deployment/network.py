@@ -46,7 +46,7 @@ def explain(error: BaseException) -> str:
 
 
 def keep_alive(connection: socket.socket) -> socket.socket:
-    """Connections idle while clients train. Probes keep routers from forgetting them, and find hosts that vanished."""
+    """Turn on TCP's probes, which keep routers from forgetting an idle connection, and find hosts that vanished."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}.items():
         if hasattr(socket, option):

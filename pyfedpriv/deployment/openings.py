@@ -16,7 +16,7 @@ _WHY = "its mean may have been opened already, and another would give a client a
 
 
 class Openings:
-    """A round is known by a digest of what clients were sent. What must not be opened raises ConnectionError."""
+    """The record, by a digest of what each round's clients were sent. A forbidden opening raises ConnectionError."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,7 +30,7 @@ class Openings:
         return fixed
 
     def check(self, round: str, marks: Mapping[str, str]) -> None:
-        """A client's mark changes when its input does, and says nothing else."""
+        """Refuse inputs that differ from the recorded ones. A mark is a keyed hash of a client's input."""
         if changed := [name for name, mark in self._rounds.get(round, {}).items() if marks.get(name) != mark]:
             raise ConnectionError(
                 f"{_WHY} {listing(changed)} must bring the same update, from the same data, key, roster and device"

@@ -45,7 +45,7 @@ class Rounds:
                 if str(error) not in causes:  # Patience is for one fault that lasts, and not for several that pass.
                     causes.add(str(error))
                     end = time.monotonic() + self._deployment.waiting.patience
-                    self._log(f"{name} is held up: {error}. Trying again.")
+                    self._log(f"{name} is delayed: {error}. Trying again.")
                 elif time.monotonic() > end:
                     raise ComputationError(
                         f"{name} failed: {error}. The servers' and clients' own messages may say more. "
@@ -102,14 +102,14 @@ class Rounds:
         asked, marks = [], {}
         for member in members:
             try:
-                member.channel.send({"do": "train"} | request, weights)
+                member.messages.send({"do": "train"} | request, weights)
                 asked.append(member)
             except OSError as error:
                 self._lobby.drop(member, error)
         end = time.monotonic() + self._deployment.waiting.train_timeout
         for member in asked:
             try:
-                answer, _ = member.channel.receive(end - time.monotonic())
+                answer, _ = member.messages.receive(end - time.monotonic())
                 marks[member.name] = f"{member.samples} {answer.get('mark')}"
             except OSError as error:
                 self._lobby.drop(member, error)
@@ -118,8 +118,8 @@ class Rounds:
     def _upload(self, controller: Controller, member: Member, length: int, totals: dict[str, int]) -> None:
         ticket = controller.invite(self._deployment.number(member.name), length)
         try:
-            member.channel.send({"do": "upload", "ticket": ticket} | totals)
-            answer, _ = member.channel.receive(self._deployment.secure.timeout)
+            member.messages.send({"do": "upload", "ticket": ticket} | totals)
+            answer, _ = member.messages.receive(self._deployment.secure.timeout)
         except OSError as error:
             self._lobby.drop(member, error)
             raise ConnectionError(f"{member.name} did not finish its upload") from error
@@ -138,4 +138,4 @@ class Rounds:
                 self._controller.stop()
         for member in self._lobby.present():
             with suppress(OSError):
-                member.channel.send({"do": "finish"})
+                member.messages.send({"do": "finish"})

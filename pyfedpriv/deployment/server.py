@@ -26,15 +26,15 @@ _FAILURES = (OSError, EOFError, InputError, ComputationError)
 
 
 @dataclass
-class _Run:
-    """One life of the party."""
+class _Life:
+    """One life of the party, from the coordinator's call until it hangs up."""
 
     parties: Parties | None = None
     started: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
     def join(self) -> None:
-        """The running task is cancelled when this life ends."""
+        """Tie the running task to this life, so that it is cancelled when that ends."""
         task = asyncio.current_task()
         assert task
         self.tasks.add(task)
@@ -56,11 +56,11 @@ class Server:
             workspace.trust(deployment.credentials(name).certificate)
         for suffix, path in (("pem", own.certificate), ("key", own.key)):
             (workspace.keys / f"P{number}.{suffix}").symlink_to(path.absolute())
-        self._run, self._hosting = _Run(), asyncio.Lock()
+        self._life, self._hosting = _Life(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until a signal asks it to stop."""
+        """Admit visitors until a signal asks the server to stop."""
         accepting = asyncio.create_task(streams.accept_forever(listener, self._visit, self._tasks))
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -79,8 +79,8 @@ class Server:
                 if label == "0":
                     await self._host(outside, stack)
                 else:
-                    self._run.join()
-                    await streams.relay(outside, await self._enter(self._run, label, stack))
+                    self._life.join()
+                    await streams.relay(outside, await self._enter(self._life, label, stack))
             except _FAILURES as error:
                 self._log(f"Lost {self._visitors[label]}: {explain(error).rstrip('.')}.")
 
@@ -98,36 +98,36 @@ class Server:
         return label, (reader, writer)
 
     async def _host(self, coordinator: Streams, stack: AsyncExitStack) -> None:
-        earlier, self._run = self._run, (run := _Run())
+        earlier, self._life = self._life, (life := _Life())
         for task in earlier.tasks:
             task.cancel()
-        run.join()
+        life.join()
         async with self._hosting:
             size, length = struct.unpack("<Iq", await coordinator[0].readexactly(12))
             program = Program.fitting(self._settings, length if size == 8 else 0)
             greeting = program.greeting().values()
             coordinator[1].write(struct.pack(f"<I{len(greeting)}q", 8 * len(greeting), *greeting))
             await asyncio.to_thread(self._workspace.compile, program)
-            parties = run.parties = Parties(self._workspace, program, [self._number], self._settings.isolate)
+            parties = life.parties = Parties(self._workspace, program, [self._number], self._settings.isolate)
             try:
                 for peer in range(self._number):
-                    self._stand_in_for(peer, run, stack.enter_context(parties.new_socket()))
-                run.started.set()
-                inside = await self._enter(run, "0", stack)
+                    self._stand_in_for(peer, life, stack.enter_context(parties.new_socket()))
+                life.started.set()
+                inside = await self._enter(life, "0", stack)
                 self._log(f"The party is running, for {length:,} values.")
                 await streams.relay(coordinator, inside)
             finally:
-                run.started.clear()
+                life.started.clear()
                 try:
                     await asyncio.to_thread(parties.stop)
                 finally:
-                    for task in run.tasks - {asyncio.current_task()}:
+                    for task in life.tasks - {asyncio.current_task()}:
                         task.cancel()
                     cause = parties.cause()
                     self._log(f"Stopped: {cause}." if cause else "The party has stopped.")
 
-    def _stand_in_for(self, peer: int, run: _Run, listener: socket.socket) -> None:
-        """Our party finds the other on its own loopback, from where a tunnel leads to that one's gate."""
+    def _stand_in_for(self, peer: int, life: _Life, listener: socket.socket) -> None:
+        """Open a tunnel from our party's loopback, where it looks for a peer, to that peer's gate."""
 
         async def tunnel(connection: socket.socket, origin: str) -> None:
             async with AsyncExitStack() as stack:
@@ -142,16 +142,16 @@ class Server:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("127.0.0.1", self._workspace.peer_ports[peer]))
         listener.listen()
-        run.tasks.add(asyncio.create_task(streams.accept_forever(listener, tunnel, run.tasks)))
+        life.tasks.add(asyncio.create_task(streams.accept_forever(listener, tunnel, life.tasks)))
 
-    async def _enter(self, run: _Run, label: str, stack: AsyncExitStack) -> Streams:
+    async def _enter(self, life: _Life, label: str, stack: AsyncExitStack) -> Streams:
         """A connection to our party, in a visitor's stead."""
         async with asyncio.timeout(self._settings.timeout):
-            await run.started.wait()
-        assert run.parties
+            await life.started.wait()
+        assert life.parties
         is_peer, workspace = label.startswith("P"), self._workspace
         port = (workspace.peer_ports if is_peer else workspace.client_ports)[self._number]
-        connection = await asyncio.to_thread(run.parties.connect, port, self._settings.timeout)
+        connection = await asyncio.to_thread(life.parties.connect, port, self._settings.timeout)
         if is_peer:
             return await streams.plain(connection, stack)
         own = self._deployment.credentials(SERVERS[self._number])

@@ -30,7 +30,7 @@ async def accept_forever(
 
 
 async def _read_exactly(connection: socket.socket, count: int) -> bytes:
-    """And no byte more, since the rest is TLS's."""
+    """Read that many bytes and none more, since the rest is TLS's."""
     data = b""
     while len(data) < count:
         if not (piece := await asyncio.get_running_loop().sock_recv(connection, count - len(data))):
@@ -79,7 +79,7 @@ async def _pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def relay(one: Streams, other: Streams) -> None:
-    """Until either side closes."""
+    """Copy bytes both ways, until either side closes."""
     pipes = [asyncio.create_task(_pipe(one[0], other[1])), asyncio.create_task(_pipe(other[0], one[1]))]
     try:
         await asyncio.wait(pipes, return_when=asyncio.FIRST_COMPLETED)

@@ -18,7 +18,7 @@ from .config import Deployment
 
 
 def read_images(deployment: Deployment, path: Path, test: bool = False) -> Split:
-    """In colour, and numbered by the deployment's classes, of which it may hold only some."""
+    """A host's images, in colour and numbered by the deployment's classes, of which it may have only some."""
     data = read_labelled(path, deployment.fleet.size, deployment.classes)
     split = data.test if test and data.test is not None else data.train
     return dataclasses.replace(split, images=np.repeat(split.images, 3 // split.images.shape[3], 3))
@@ -33,6 +33,6 @@ def build_federation(deployment: Deployment, clients: Sequence[Client], seed: in
 
 
 def layout_of(federation: Federation, round: int) -> Layout:
-    """Round 0 gives the guidance, which has an entry for each trained parameter. The others give whole states."""
+    """Where a round's tensors lie in the shared vector: a whole state, or in round 0 the trained parameters."""
     trained = [name for name, value in federation.task.model.named_parameters() if value.requires_grad]
     return Layout(federation.state if round else {name: federation.state[name] for name in trained})

@@ -18,7 +18,7 @@ _PARTS = ("state", "velocity", "guidance")
 
 
 def packed(federation: Federation, parts: tuple[str, ...] = _PARTS) -> dict[str, torch.Tensor]:
-    """The tensors that `restore` takes."""
+    """The federation's weights, momentum and guidance under one set of names, as `restore` takes them."""
     states = {part: getattr(federation, part) or {} for part in parts}
     return {f"{part}/{name}": v.cpu().contiguous() for part, state in states.items() for name, v in state.items()}
 
@@ -31,7 +31,7 @@ def save_progress(
 
 
 def read_progress(path: Path, identity: dict[str, Any], rounds: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """Refused unless it is an earlier stage of the same training."""
+    """A saved training's record and tensors. It must be an earlier stage of the training that `identity` names."""
     tensors = read_checkpoint(path)
     with safetensors.safe_open(path, "pt") as file:
         record = json.loads((file.metadata() or {}).get("progress", "{}"))

@@ -15,13 +15,13 @@ NOTICES = {
 }
 
 
-class SecureMean(Protocol):
+class SecureAggregator(Protocol):
     def __call__(self, states: Iterable[State], weights: Sequence[int], owners: Sequence[int] = ()) -> State:
-        """An aggregator. Give `owners` for states that come again unchanged, so that they need only one upload."""
+        """The weighted mean, through shares. `owners` names states that come again, and need only one upload."""
 
 
 def check_backend(settings: Secure) -> None:
-    """Refuse one that cannot run here."""
+    """Refuse a back end that cannot run here."""
     if settings.backend == "mp-spdz":
         from .spdz.parties import check_host
 
@@ -29,8 +29,8 @@ def check_backend(settings: Secure) -> None:
 
 
 @contextmanager
-def secure_mean(settings: Secure, keeps: bool = False) -> Iterator[SecureMean]:
-    """Only one that `keeps` inputs takes `owners`."""
+def secure_mean(settings: Secure, keeps: bool = False) -> Iterator[SecureAggregator]:
+    """Start a back end, and yield its aggregator. Only one that `keeps` inputs takes `owners`."""
     if settings.backend == "local":
         yield lambda states, weights, owners=(): local_mean(states, weights, settings.protocol)
         return

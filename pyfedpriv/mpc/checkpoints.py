@@ -17,7 +17,7 @@ def _named(path: Path) -> State:
 
 
 def mean_of_files(paths: Sequence[Path], weights: Sequence[int], aggregate: Aggregator) -> State:
-    """In the files' own types. Memory holds the first file and one other, however many there are."""
+    """The weighted mean of checkpoints, in their own types. Memory holds only the first and one other."""
     first = _named(paths[0])
     if not first or any(value.is_complex() for value in first.values()):
         raise InputError(f"{paths[0]} holds {'complex' if first else 'no'} tensors. Give checkpoints of real weights.")

@@ -59,8 +59,8 @@ def split(values: np.ndarray, weight: float, name: str) -> Shares:
 
 def deal(shares: Shares, protocol: str) -> list[Shares]:
     """What each party gets: its own share, and under replicated sharing the previous party's too."""
-    held = 1 + PROTOCOLS[protocol].replicated
-    return [tuple(shares[(party - i) % PARTIES] for i in range(held)) for party in range(PARTIES)]
+    count = 1 + PROTOCOLS[protocol].replicated
+    return [tuple(shares[(party - i) % PARTIES] for i in range(count)) for party in range(PARTIES)]
 
 
 def decode(total: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
 
 
 class Layout:
-    """Tensors lie in the order of their names, so hosts agree on it however their models were built."""
+    """Where each tensor lies in the vector: in order of name, so hosts agree however their models were built."""
 
     def __init__(self, like: State) -> None:
         self._forms = {name: (value.shape, value.device) for name, value in like.items()}

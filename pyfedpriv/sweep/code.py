@@ -13,7 +13,7 @@ from ..core.plugins import load_function, split_reference
 
 @dataclass(frozen=True)
 class Code:
-    """The file, and the Python files in and below its folder that it imports."""
+    """A function's file, and the Python files in and below its folder that it imports."""
 
     reference: str
     sources: dict[str, bytes]
@@ -31,7 +31,7 @@ class Code:
 
     @contextmanager
     def unpacked(self) -> Iterator[str]:
-        """Yield a reference that works here. Its imports are forgotten afterwards, as the next may reuse a name."""
+        """Write the files out, and yield their FILE.py:FUNCTION. Their modules are then forgotten, as names recur."""
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name).resolve()
             for file, source in self.sources.items():

@@ -38,7 +38,7 @@ class Sweep:
 
 
 def plan_points(job: str, labelled: Iterable[tuple[dict[str, Any], dict[str, Any]]], reader: Reader) -> Sweep:
-    """From each point's label and values."""
+    """Check each point, given as its label and its values, and read its inputs."""
     points = []
     for label, values in labelled:
         plan = JOBS[job].plan(JOBS[job].unset(values), reader)
@@ -59,7 +59,7 @@ def plan_sweep(path: Path) -> Sweep:
 
 
 def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progress: Progress = silent) -> dict[str, str]:
-    """Return the error of each point that failed, by its key. No worker starts if nothing is left to do."""
+    """Run the unfinished points, and return each failure by its point's key. With none left, no worker starts."""
     points = {point.key: point for point in sweep.points}
     left = {key: point for key, point in points.items() if not store.finished(key)}
     progress("Points", len(points) - len(left), len(points))

@@ -21,7 +21,7 @@ from .worker import Order, Outcome, carry_out
 
 
 class Executor(Protocol):
-    """A future that raises means that its worker died."""
+    """Hands orders to workers. A future that raises means that its worker died."""
 
     def has_room(self) -> bool: ...
 
@@ -42,7 +42,7 @@ def _follow_parent(lifeline: Any) -> None:
 
 
 class Local:
-    """One worker for each GPU, or for each `threads` cores. Each has its own pool, so a crash takes no other along."""
+    """Workers on this machine, one for each GPU or `threads` cores. Each has its own pool, so it crashes alone."""
 
     def __init__(self, device: str, workers: int | None, threads: int) -> None:
         chosen = choose_device(device)
@@ -84,7 +84,7 @@ class Local:
 
 
 class Cluster:
-    """Inputs and results travel through Ray's object store. A point takes one GPU where the cluster has any."""
+    """Workers on a Ray cluster, whose object store carries inputs and results. A point takes a GPU if any exist."""
 
     def __init__(self, address: str, device: str, workers: int | None, threads: int) -> None:
         if device not in ("auto", "cpu", "cuda"):

@@ -16,7 +16,7 @@ _TOP = ("job", "seeds", "settings", "grid", "cases")
 
 @dataclass(frozen=True)
 class Grid:
-    """Every case is crossed with every combination of the axes, and with every seed."""
+    """What a sweep file says. Every case is crossed with every combination of the axes, and with every seed."""
 
     job: str
     seeds: list[int]

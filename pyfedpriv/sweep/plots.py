@@ -19,7 +19,7 @@ def sweep_plots(groups: list[Group], names: tuple[str, ...]) -> dict[str, bytes]
 
 
 def _lines(groups: list[Group], name: str) -> Figure | None:
-    """Along the numeric setting with the most values, if it has three and the lines are few."""
+    """A line plot along the numeric setting with the most values, if it has three and the lines are few."""
     numeric = [key for key in groups[0].label if all(type(g.label.get(key)) in (int, float) for g in groups)]
     counts = {key: len({group.label[key] for group in groups}) for key in numeric}
     axis = max(counts, key=counts.__getitem__, default="")

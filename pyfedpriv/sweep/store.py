@@ -13,7 +13,7 @@ _MARKER = "sweep.json"
 
 
 class Store:
-    """For a folder that this process has locked."""
+    """The finished points and shared work in a folder, which this process must have locked."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

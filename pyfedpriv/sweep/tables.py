@@ -16,7 +16,7 @@ from .store import Store
 
 @dataclass(frozen=True)
 class Mean:
-    """`margin` is half the width of Student's 95% interval, which one value does not have."""
+    """A mean over seeds. `margin` is half the width of Student's 95% interval, which one value does not have."""
 
     value: float
     margin: float | None
@@ -86,7 +86,7 @@ def summary_rows(groups: list[Group]) -> list[dict[str, Any]]:
 
 
 def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would take for a formula gets an apostrophe."""
+    """A value as a CSV cell. Text that a spreadsheet would take for a formula gets an apostrophe."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return "'" + value
     return text(value) if isinstance(value, bool) else value

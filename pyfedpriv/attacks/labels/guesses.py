@@ -26,7 +26,7 @@ def forest_guesses(features: np.ndarray, labels: np.ndarray, seed: int) -> tuple
 
 
 def direct_guesses(weights: np.ndarray, biases: np.ndarray | None) -> np.ndarray:
-    """Needs no known clients, only the matrices' last layer: (clients, classes, inputs) and (clients, classes).
+    """Guess from the matrices' last layer, (clients, classes, inputs) and (clients, classes), with no known clients.
 
     The rows of the classes that a client lacks all move alike. A class that it holds stands out from them: further
     under SGD, and less far under Adam, whose steps shrink where gradients disagree. Among those, the commonest class

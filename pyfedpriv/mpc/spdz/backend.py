@@ -58,7 +58,7 @@ class Running:
 
 
 class SpdzMean:
-    """An aggregator. Its parties start with the first mean, and serve all later ones that fit."""
+    """The aggregator on MP-SPDZ. Its parties start with the first mean, and serve all later ones that fit."""
 
     def __init__(self, workspace: Workspace, settings: Secure, keeps: bool = False) -> None:
         self._workspace, self._settings, self._keeps = workspace, settings, keeps
@@ -78,7 +78,7 @@ class SpdzMean:
         return self.running
 
     def __call__(self, states: Iterable[State], weights: Sequence[int], owners: Sequence[int] = ()) -> State:
-        """With `owners`, each state is fixed for its owner: it is uploaded once, and the parties keep its shares."""
+        """The weighted mean. With `owners`, each one's state is uploaded once, and the parties keep its shares."""
         check_company(len(weights))
         layout, samples = None, sum(weights)
         try:

@@ -49,7 +49,7 @@ def check_host(settings: Secure) -> Path:
 
 
 class Parties:
-    """Some or all of the three, which end together."""
+    """The processes of some or all of the three parties, which end together."""
 
     def __init__(self, workspace: Workspace, program: Program, numbers: Iterable[int], isolate: bool) -> None:
         self.logs = {number: workspace.folder / f"party-{number}.log" for number in numbers}
@@ -68,7 +68,7 @@ class Parties:
             )
 
     def new_socket(self) -> socket.socket:
-        """One that can reach the parties."""
+        """A new socket in the parties' private network."""
         try:
             with self._asking:
                 self._line.send(b"s")
@@ -77,7 +77,7 @@ class Parties:
             raise ConnectionError("the parties have stopped") from None
 
     def connect(self, port: int, timeout: float) -> socket.socket:
-        """Parties that have just started take a moment to listen."""
+        """Connect to a party's port. One that has just started takes a moment to listen."""
         end = time.monotonic() + timeout
         while (fresh := self.new_socket()).connect_ex(("127.0.0.1", port)):
             fresh.close()

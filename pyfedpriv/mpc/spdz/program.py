@@ -27,7 +27,7 @@ class Program:
 
     @classmethod
     def fitting(cls, settings: Secure, length: int, keeps: bool = False) -> "Program":
-        """For vectors of up to that length, in equal chunks so that little is padding."""
+        """The program for vectors of up to that length, in equal chunks so that little is padding."""
         if not 1 <= length <= limits.SHARED_VALUES:
             raise InputError(f"MP-SPDZ's parties take 1 to {limits.SHARED_VALUES:,} values, not {length:,}.")
         chunks = min(-(-length // _CHUNK), _MOST_CHUNKS)

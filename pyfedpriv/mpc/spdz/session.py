@@ -51,7 +51,7 @@ def linked(
 
 
 def give_input(link: Link, program: Program, ticket: int, values: np.ndarray) -> None:
-    """Returns once all three parties have added the encoded values."""
+    """Upload encoded values, and return once all three parties have added them."""
     link.send([ticket, program.chunks_for(len(values))])
     link.upload(values, program.chunk, program.method)
     link.receive(1)
@@ -63,7 +63,7 @@ class Controller:
     program: Program
 
     def invite(self, client: int, length: int, slot: int = -1) -> int:
-        """The ticket that the client must show. Within a sum, clients come in rising order."""
+        """Announce a client's input, and return the ticket that it must show. Clients come in rising order."""
         ticket = secrets.randbits(63)
         self.link.send([ADD, client, self.program.chunks_for(length), ticket, slot])
         return ticket

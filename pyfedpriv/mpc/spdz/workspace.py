@@ -60,7 +60,7 @@ class Workspace:
         (self.keys / f"{subject_hash(str(certificate)):08x}.0").symlink_to(certificate.absolute())
 
     def credentials(self, name: str) -> Credentials:
-        """Made on first use, and trusted by the parties that run here. MP-SPDZ expects P0 for party 0, and C1."""
+        """A key and certificate, made on first use, that the parties trust. P0 is party 0, and C1 is client 1."""
         made = Credentials(self.keys, name)
         if not made.certificate.exists():
             made.create(name)

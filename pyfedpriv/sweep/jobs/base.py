@@ -73,7 +73,7 @@ class Reader:
         return {name: self.read(name, values[name], load) for name in wanted}
 
     def interface(self, values: dict[str, Any]) -> Interface:
-        """With a loss of the user's own found from the sweep file's folder."""
+        """A point's interface, in which a loss of the user's own is found from the sweep file's folder."""
         own = {"loss": str(self.path("loss", values["loss"]))} if names_code(values["loss"]) else {}
         return Interface().updated(values | own)
 
@@ -97,7 +97,7 @@ class Job:
     """The figures to print and plot."""
 
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
-        """TOML has no null, so false stands for it."""
+        """The values, with None for each `false` that unsets a setting, since TOML has no null."""
         return {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:

@@ -157,7 +157,7 @@ def test_training_outlasts_a_stalled_client_and_a_killed_party(fleet):
     hosts = fleet(timeout=8, protocol="psreplicated2k", rounds=2)
     roles = hosts.start_all(cy=[("upload", signal.SIGSTOP, 2)], coordinator=[("party", 3, 1)])
     roles["coordinator"].ends(saying="Lost cy: it did not answer in time")
-    assert "Round 2 is held up" in roles["coordinator"].said
+    assert "Round 2 is delayed" in roles["coordinator"].said
     assert "party 1 was killed" in roles["server1"].said
     hosts.check_result([CLIENTS, ["ada", "ben", "dee"], ["ada", "ben", "dee"]])
 

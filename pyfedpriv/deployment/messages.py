@@ -14,8 +14,8 @@ _LONGEST_HEADER = 2**22
 LONGEST_BODY = 32 * limits.SHARED_VALUES
 
 
-class Channel:
-    """Whatever goes wrong on it is an OSError."""
+class MessageSocket:
+    """A socket that carries whole messages. Whatever goes wrong on it is an OSError."""
 
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
@@ -28,7 +28,7 @@ class Channel:
             self._connection.sendall(body)
 
     def receive(self, wait: float | None, longest_body: int = 0) -> tuple[dict[str, Any], bytes]:
-        """Waits that many seconds for a message to begin. The rest must come within the timeout."""
+        """The next message and its body. It must begin within `wait` seconds, and then end within the timeout."""
         first = self._read(1, None if wait is None else time.monotonic() + wait)
         end = time.monotonic() + self._timeout
         header, body = _LENGTHS.unpack(first + self._read(_LENGTHS.size - 1, end))

@@ -1,0 +1,1 @@
+from installations import installation, scratch  # noqa: F401
