@@ -1,6 +1,5 @@
 """`pyfedpriv cells`"""
 
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,9 @@ from ..core import limits
 from ..core.errors import InputError
 from . import display, options
 
-_TILES = 100
+
+def _warn(text: str) -> None:
+    display.note(f"Warning: {text}")
 
 
 def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[int, int]:
@@ -19,7 +20,8 @@ def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[
 
 
 @click.command()
-@click.argument("library", type=options.PATH)
+@click.argument("layouts", type=options.PATH, nargs=-1, required=True)
+@click.option("--design", is_flag=True, help="Draw pieces of placed designs as they lie. It needs --nm-per-pixel.")
 @click.option(
     "--layer",
     "layers",
@@ -40,19 +42,21 @@ def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[
 @click.option(
     "--limit",
     type=click.IntRange(1, limits.MASKS_PER_CLASS),
-    help=f"Most masks for each class.  [default: all cells, or {_TILES} tiles]",
+    help="Most masks for each class, and with --design for each design.  [default: all cells, or 100 tiles or pieces]",
 )
 @click.option(
     "--nm-per-pixel",
     type=click.FloatRange(min=0, min_open=True),
     metavar="NM",
-    help="Draw tiles of abutted cells at this scale, as a microscope sees them, and not single stretched cells.",
+    help="Draw tiles of abutted cells at this scale, as a microscope sees them, and not single stretched cells. "
+    "With --design, the scale of the pieces.",
 )
 @click.option("--out", type=options.PATH, metavar="DIR", help="The folder of priors to make or add to.")
 @options.seed
 @options.force
 def cells(
-    library: Path,
+    layouts: tuple[Path, ...],
+    design: bool,
     layers: tuple[str, ...],
     boundary: str | None,
     size: tuple[int, int],
@@ -63,60 +67,31 @@ def cells(
     seed: int,
     force: bool,
 ) -> None:
-    """Draw a GDS or OASIS cell library as a folder of masks for each class."""
-    from ..core.seeds import stream
-    from ..data.layouts import Layer, Library, one_row_high, paper_selection, parse_layer
-    from ..data.masks import tiled
-    from ..data.priors import add_priors, check_class_name
+    """Draw cell libraries or placed designs as a folder of masks for each class.
 
-    classes: dict[str, list[Layer]] = {}
-    for text in layers:
-        name, equals, layer = (part.strip() for part in text.rpartition("="))
-        if not equals:
-            raise InputError(f"--layer {text} has no class name. Write it as in --layer metal=67/20.")
-        if name in classes:
-            raise InputError(f"--layer names the class {name} twice. Give each layer a class of its own.")
-        check_class_name(name)
-        classes[name] = list(map(parse_layer, layer.split(",")))
-        if len(classes[name]) > (1 if nm_per_pixel else limits.LABELS):
-            raise InputError(f"A tile shows one layer, and a label map at most {limits.LABELS}. Give {name} fewer.")
+    LAYOUTS are GDS or OASIS files, gzipped or not, or folders of them. Without --design they are one library.
+    """
+    from ..data.drawing import Request, draw, list_layers, parse_classes
+    from ..data.layout_files import layers_text, parse_layer
+    from ..data.priors import SHEET, add_priors
+    from ..report.contact_sheet import contact_sheet
+
     outline = parse_layer(boundary) if boundary is not None else None
-    if nm_per_pixel is not None and classes and outline is None:
-        raise InputError("Tiles abut cells at their outlines. Give that layer as --boundary.")
-    source = Library(library)
-    if not classes:
-        display.table(["layer", "cells", "shapes"], [(f"{a}/{b}", *n) for (a, b), n in source.layers().items()])
-        display.note(f"{len(source.cells)} cells. Draw some layers with --layer CLASS=LAYER/DATATYPE --out DIR.")
+    if not layers:
+        found, count = list_layers(layouts, design, _warn)
+        display.table(["layer", "cells", "shapes"], [(layers_text([layer]), *own) for layer, own in found.items()])
+        display.note(f"{count} cells. Draw some layers with --layer CLASS=LAYER/DATATYPE --out DIR.")
         return
+    request = Request(parse_classes(layers), size, design, outline, select, limit, nm_per_pixel, seed)
     if out is None:
         raise InputError("Give --out, the folder for the masks.")
-    source.require([*chain(*classes.values()), *([outline] if outline else [])])
-    boxes = source.boxes(outline)
-    chosen = paper_selection(boxes) if select == "paper" and boxes else boxes
-    count = min(len(chosen), limit or len(chosen)) if nm_per_pixel is None else limit or _TILES
-    if count * len(classes) * size[0] * size[1] > limits.MASK_PIXELS:
-        raise InputError(f"The masks would pass the limit of {limits.MASK_PIXELS:,} pixels. Lower --size or --limit.")
-    if nm_per_pixel is None:
-        drawn = {name: source.draw(layer, chosen, size, limit) for name, layer in classes.items()}
-    else:
-        chosen = one_row_high(chosen)
-        drawn = {name: source.draw_to_scale(own[0], chosen, size[1], nm_per_pixel) for name, own in classes.items()}
-    for name, result in drawn.items():
-        if not result.masks:
-            raise InputError(
-                f"{library}: the class {name} would be empty, as none of the {len(chosen)} selected cells shows its "
-                "layer. Try --select all, a larger --size, or another layer."
-            )
-    priors = {
-        name: tiled(result.cells(size[1], nm_per_pixel), count, size, stream(seed, "tiles"))
-        if nm_per_pixel
-        else result.stacked()
-        for name, result in drawn.items()
-    }
-    add_priors(priors, out, force=force)
-    click.echo(f"{len(source.cells)} cells, {len(boxes)} with an outline, {len(chosen)} selected.")
+    drawing = draw(layouts, request, _warn)
+    add_priors(drawing.priors, out, sheet=contact_sheet(drawing.priors, request), force=force)
+    click.echo(drawing.summary)
     display.table(
-        ["class", "cells" if nm_per_pixel else "masks", "dropped as empty", "dropped as identical"],
-        [(name, len(result.masks), result.empty, result.identical) for name, result in drawn.items()],
+        ["class", drawing.kind, "dropped as empty", "dropped as identical"],
+        [(name, len(own.masks), own.empty, own.identical) for name, own in drawing.drawn.items()],
     )
-    click.echo(f"Wrote {count} tiles for each class to {out}" if nm_per_pixel else f"Wrote {out}")
+    first = next(iter(drawing.priors.values()))
+    click.echo(f"Wrote {len(first)} tiles for each class to {out}" if first.cells else f"Wrote {out}")
+    click.echo(f"Check the layers on the contact sheet: {out / SHEET}")

@@ -1,18 +1,10 @@
-"""Reading GDS and OASIS cell libraries, and drawing one layer of a cell as a mask."""
+"""Cell libraries, and drawing the layers of a cell as a mask."""
 
-import gzip
-import os
 import re
-import tempfile
-import warnings
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from statistics import median, mode
+from statistics import median, median_low, mode
 
 import gdstk
 import numpy as np
@@ -20,37 +12,42 @@ import numpy as np
 from ..core import limits
 from ..core.errors import InputError
 from ..core.seeds import digest
+from .hierarchy import Hierarchy
+from .layout_files import Layer, read_layout
 from .masks import Masks
-from .raster import rasterise
+from .raster import label_map, rasterise
 from .tiles import SAMPLES, Cells
-
-Layer = tuple[int, int]
+from .wires import path_outlines
 
 # AND2_X1, sky130_fd_sc_hd__nand2b_1, XNOR2xp5_ASAP7_75t_R, NAND2X0, but not clkor2 or a21oi.
 _BASIC_GATE = re.compile(r"(?:^|_)(?:n?and|x?n?or)\d", re.IGNORECASE)
-_GDS_HEADER = b"\x00\x06\x00\x02"
-_OASIS_MAGIC = b"%SEMI-OASIS\r\n"
-_OASIS_END = 256
 
-
-def parse_layer(text: str) -> Layer:
-    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:/\s*(\d{1,9})\s*)?", text)
-    if not match:
-        raise InputError(f"{text!r} is not a layer. Write LAYER/DATATYPE, as in 67/20.")
-    return int(match[1]), int(match[2] or 0)
-
-
-def _named(layer: Layer) -> str:
-    return f"{layer[0]}/{layer[1]}"
+# What marks a cell as a placed design. It has the first alone, or the other three together.
+_DESIGN_SHAPES = 5000  # Of its own, as routing or a flattened design has. A standard cell has some hundreds.
+_DESIGN_PLACEMENTS = 30  # A library's compound cells place a handful of others.
+_DESIGN_REUSE = 4  # Placements for each cell used. A cell that displays a library places each once or twice.
+_DESIGN_AREA = 20  # In median cells. A flip-flop may place many vias, but stays smaller than this.
 
 
 @dataclass
 class Drawn:
-    """One layer's masks, and the cells that gave none."""
+    """One class's masks, and the number of cells or pieces that gave none."""
 
     masks: dict[str, np.ndarray] = field(default_factory=dict)
     empty: int = 0
     identical: int = 0
+    _seen: set[str] = field(default_factory=set)
+
+    def add(self, name: str, mask: np.ndarray) -> bool:
+        """Keep a mask unless it is blank or repeats another, and say whether it was kept."""
+        if not mask.any():
+            self.empty += 1
+        elif (key := digest(mask)) in self._seen:
+            self.identical += 1
+        else:
+            self._seen.add(key)
+            self.masks[name] = mask
+        return name in self.masks
 
     def stacked(self) -> Masks:
         return Masks(tuple(self.masks), np.stack(list(self.masks.values())))
@@ -60,65 +57,32 @@ class Drawn:
 
 
 class Library:
-    """Every cell of a layout file, referenced ones included, with lengths in micrometres."""
+    """Every cell of some layout files, referenced ones included, with lengths in micrometres.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.cells = {cell.name: cell for cell in sorted(_read(path), key=lambda cell: cell.name)}
-        if not self.cells:
-            raise InputError(f"{path} holds no cells. Export the library again with its cells.")
-        self._check_hierarchy()
+    A cell that several files hold counts once. Different cells of one name get their fingerprints as suffixes.
+    """
 
-    def _check_hierarchy(self) -> None:
-        uses: dict[str, list[str]] = {}
-        for name, cell in self.cells.items():
-            uses[name] = [reference.cell_name for reference in cell.references]
-            if missing := sorted(set(uses[name]) - set(self.cells)):
-                raise InputError(f"{self.path}: {name} uses {missing[0]}, which the file lacks. Export all its cells.")
-        try:
-            order = list(TopologicalSorter(uses).static_order())
-        except CycleError as error:
-            raise InputError(f"{self.path}: {error.args[1][0]} contains itself. Repair that reference.") from error
-        depth: dict[str, int] = {}
-        shapes: dict[str, int] = {}
-        corners: dict[str, int] = {}
-        for name in order:
-            cell = self.cells[name]
-            depth[name] = max((depth[child] + 1 for child in uses[name]), default=0)
-            shapes[name] = sum(max(1, shape.repetition.size) for shape in [*cell.polygons, *cell.paths])
-            shapes[name] += sum(max(1, ref.repetition.size) * max(1, shapes[ref.cell_name]) for ref in cell.references)
-            if depth[name] > limits.REFERENCE_DEPTH or shapes[name] > limits.POLYGONS_PER_CELL:
+    def __init__(self, files: Sequence[Path], source: str) -> None:
+        self.source = source
+        layouts, shapes = {}, 0
+        for path in files:
+            layouts[path] = read_layout(path)
+            shapes += _flattened_shapes(path, layouts[path])
+            if shapes > limits.POLYGONS:
                 raise InputError(
-                    f"{self.path}: {name} flattens to {shapes[name]:,} shapes, {depth[name]} references deep. The "
-                    f"limits are {limits.POLYGONS_PER_CELL:,} and {limits.REFERENCE_DEPTH}: give a cell library, "
-                    "not a whole chip."
+                    f"{source} flattens to {shapes:,} shapes or more, past the limit of {limits.POLYGONS:,} for a cell "
+                    "library. If it is a placed design, give --design."
                 )
-            corners[name] = sum(max(1, shape.repetition.size) * shape.size for shape in [*cell.polygons, *cell.paths])
-            corners[name] += sum(max(1, ref.repetition.size) * corners[ref.cell_name] for ref in cell.references)
-        if sum(shapes.values()) > limits.POLYGONS or max(corners.values()) > limits.CORNERS_PER_CELL:
-            raise InputError(
-                f"{self.path} flattens to {sum(shapes.values()):,} shapes, with up to {max(corners.values()):,} "
-                f"corners in a cell. The limits are {limits.POLYGONS:,} and {limits.CORNERS_PER_CELL:,}: give a cell "
-                "library, not a whole chip."
-            )
-
-    def layers(self) -> dict[Layer, tuple[int, int]]:
-        """For each layer, how many cells draw on it and how many shapes they draw."""
-        cells: Counter[Layer] = Counter()
-        shapes: Counter[Layer] = Counter()
-        for cell in self.cells.values():
-            found = [(polygon.layer, polygon.datatype) for polygon in cell.get_polygons(depth=0)]
-            shapes.update(found)
-            cells.update(set(found))
-        return {layer: (cells[layer], shapes[layer]) for layer in sorted(shapes)}
-
-    def require(self, wanted: list[Layer]) -> None:
-        present = self.layers()
-        if missing := [layer for layer in wanted if layer not in present]:
-            raise InputError(
-                f"{self.path} has no shapes on layer {', '.join(map(_named, missing))}. "
-                f"Choose from: {', '.join(map(_named, present))}."
-            )
+            for cell in layouts[path].values():
+                _replace_paths(cell)
+        self.cells = dict(sorted(_merged(layouts).items()))
+        areas = {cell: _area(cell) for cells in layouts.values() for cell in cells.values()}
+        usual = median_low(areas.values())
+        self.designs = [
+            path
+            for path, cells in layouts.items()
+            if _holds_a_design(cells, {cell for cell in cells.values() if areas[cell] >= _DESIGN_AREA * usual})
+        ]
 
     def boxes(self, boundary: Layer | None) -> dict[str, np.ndarray]:
         """Each cell's corners: of its boundary shapes together, or of all its shapes. Cells with none are left out."""
@@ -147,7 +111,7 @@ class Library:
         height = extents[:, 1].max(initial=0)
         if boxes and not 2 <= height / nm_per_pixel <= 8 * size:
             raise InputError(
-                f"{self.path}: a row of cells is {height:g} nm high, which at {nm_per_pixel:g} nm a pixel is "
+                f"{self.source}: a row of cells is {height:g} nm high, which at {nm_per_pixel:g} nm a pixel is "
                 f"{height / nm_per_pixel:.3g} pixels. It must be 2 to {8 * size}: --nm-per-pixel "
                 f"{2 * height / size:.3g} shows two rows."
             )
@@ -162,20 +126,10 @@ class Library:
     def _distinct(
         self, layers: list[Layer], boxes: dict[str, np.ndarray], size: Callable[[np.ndarray], tuple[int, int]]
     ) -> Drawn:
-        """Several layers make a label map, in which a later one covers those before it."""
-        drawn, seen = Drawn(), set()
+        drawn = Drawn()
         for name, box in boxes.items():
-            mask, *upper = (rasterise(_outlines(self.cells[name], layer), box, size(box)) for layer in layers)
-            for label, cover in enumerate(upper, 2):
-                mask = np.where(cover, np.uint8(label), mask)
-            key = digest(mask)
-            if not mask.any():
-                drawn.empty += 1
-            elif key in seen:
-                drawn.identical += 1
-            else:
-                seen.add(key)
-                drawn.masks[name] = mask
+            covers = [rasterise(_outlines(self.cells[name], layer), box, size(box)) for layer in layers]
+            drawn.add(name, label_map(covers))
         return drawn
 
 
@@ -198,57 +152,67 @@ def _outlines(cell: gdstk.Cell, layer: Layer | None) -> list[np.ndarray]:
     return [np.asarray(polygon.points) for polygon in polygons]
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """gdstk reports each fault twice more: as a warning, and on the C library's standard error."""
-    kept = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as nowhere, warnings.catch_warnings(action="ignore"):
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+def _flattened_shapes(path: Path, cells: dict[str, gdstk.Cell]) -> int:
+    """How many shapes a file's cells would hold if each were flattened. A cell too large for that is refused."""
+    depth: dict[str, int] = {}
+    shapes: dict[str, int] = {}
+    corners: dict[str, int] = {}
+    for name, cell in cells.items():
+        own = [(shape.repetition.size or 1, shape.size) for shape in [*cell.polygons, *cell.paths]]
+        used = [(reference.repetition.size or 1, reference.cell_name) for reference in cell.references]
+        depth[name] = max((depth[child] + 1 for _, child in used), default=0)
+        shapes[name] = sum(copies for copies, _ in own) + sum(copies * (shapes[child] or 1) for copies, child in used)
+        corners[name] = sum(copies * size for copies, size in own)
+        corners[name] += sum(copies * corners[child] for copies, child in used)
+        for found, limit, what in (
+            (depth[name], limits.REFERENCE_DEPTH, "levels of references"),
+            (shapes[name], limits.POLYGONS_PER_CELL, "shapes"),
+            (corners[name], limits.CORNERS_PER_CELL, "corners"),
+        ):
+            if found > limit:
+                raise InputError(
+                    f"{path}: {name} has {found:,} {what}, past the limit of {limit:,} {what} in a cell of a library. "
+                    "If it is a placed design, give --design."
+                )
+    return sum(shapes.values())
 
 
-def _read(path: Path) -> list[gdstk.Cell]:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give the path of a GDS or OASIS library.")
-    if path.suffix.lower() != ".gz":
-        return _read_unpacked(path, path)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            with gzip.open(path) as packed, Path(folder, "layout").open("wb") as file:
-                while file.tell() <= limits.LAYOUT_BYTES and file.write(packed.read(2**24)):
-                    pass
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is truncated, or is not gzipped. Copy it again, or drop its .gz.") from error
-        return _read_unpacked(Path(folder, "layout"), path)
+def _replace_paths(cell: gdstk.Cell) -> None:
+    """Turn the paths into polygons here, because gdstk loses those that double back."""
+    for path in cell.paths:
+        for outline in path_outlines(path):
+            polygon = gdstk.Polygon(outline.tolist(), path.layers[0], path.datatypes[0])
+            if path.repetition.size:
+                polygon.repetition = path.repetition
+            cell.add(polygon)
+    cell.filter([], remove=False, polygons=False, labels=False)
 
 
-def _read_unpacked(path: Path, source: Path) -> list[gdstk.Cell]:
-    if path.stat().st_size > limits.LAYOUT_BYTES:
-        raise InputError(
-            f"{source} is past the limit of {limits.LAYOUT_BYTES:,} bytes. Give a cell library, not a chip."
-        )
-    broken = InputError(f"{source} is truncated, or is not a GDS or OASIS file. Copy or export it again.")
-    with path.open("rb") as file:
-        start = file.read(len(_OASIS_MAGIC))
-        file.seek(max(0, path.stat().st_size - _OASIS_END))
-        end = file.read()
-    oasis = start == _OASIS_MAGIC
-    # gdstk can crash on an OASIS file that lacks its END record, and takes any other file's bytes for lengths.
-    if not (_is_oasis_end(end) if oasis else start.startswith(_GDS_HEADER)):
-        raise broken
-    try:
-        with _quietly():
-            library = (gdstk.read_oas if oasis else gdstk.read_gds)(path, unit=1e-6)
-    except (OSError, RuntimeError) as error:
-        raise broken from error
-    return [cell for cell in library.cells if isinstance(cell, gdstk.Cell)]
+def _merged(layouts: dict[Path, dict[str, gdstk.Cell]]) -> dict[str, gdstk.Cell]:
+    if len(layouts) == 1:
+        return next(iter(layouts.values()))
+    versions: dict[str, dict[str, gdstk.Cell]] = {}
+    for path, cells in layouts.items():
+        hierarchy = Hierarchy(path, cells)
+        for name, cell in cells.items():
+            versions.setdefault(name, {})[hierarchy.fingerprint(name)] = cell
+    return {
+        name if len(own) == 1 else f"{name}-{fingerprint}": cell
+        for name, own in versions.items()
+        for fingerprint, cell in own.items()
+    }
 
 
-def _is_oasis_end(record: bytes) -> bool:
-    """Record 2, mostly padding, closed by validation scheme 0, or by scheme 1 or 2 and a four-byte signature."""
-    closed = len(record) == _OASIS_END and record[0] == 2 and (record[-1] == 0 or record[-5] in (1, 2))
-    return closed and max(Counter(record).values()) >= _OASIS_END // 2
+def _area(cell: gdstk.Cell) -> float:
+    return float(np.ptp(cell.bounding_box() or [(0, 0)], axis=0).prod())
+
+
+def _holds_a_design(cells: dict[str, gdstk.Cell], large: set[gdstk.Cell]) -> bool:
+    placed: dict[str, int] = {}
+    for name, cell in cells.items():
+        placed[name] = sum((each.repetition.size or 1) * (1 + placed[each.cell_name]) for each in cell.references)
+        if sum(polygon.repetition.size or 1 for polygon in cell.polygons) >= _DESIGN_SHAPES:
+            return True
+        if cell in large and placed[name] >= max(_DESIGN_PLACEMENTS, _DESIGN_REUSE * len(cell.dependencies(True))):
+            return True
+    return False

@@ -11,16 +11,23 @@ from .images import image_files, subfolders
 from .mask_files import read_mask
 from .masks import Priors, file_name, size_text, write_masks
 
+SHEET = "contact-sheet.png"  # It lies beside the classes, where no reader of priors looks for pictures.
+
 
 def check_class_name(name: str) -> None:
     if not name or name.startswith(".") or not name.isprintable() or set(name) & set("/\\") or len(name.encode()) > 200:
         raise InputError(
             f"{name!r} cannot name a class, which is a folder. Use a short name with no slash or leading dot."
         )
+    if name.lower() == SHEET:
+        raise InputError(f"{name!r} cannot name a class, as the contact sheet has that name. Use another.")
 
 
-def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:
-    """A mask that is already there with other pixels is replaced only with `force`. Sizes never mix."""
+def add_priors(priors: Priors, folder: Path, *, sheet: bytes | None = None, force: bool = False) -> None:
+    """A mask that is already there with other pixels is replaced only with `force`. Sizes never mix.
+
+    `sheet` is a picture of the new masks, and replaces that of an earlier call.
+    """
     new = {
         folder / label / file_name(name): mask
         for label, masks in priors.items()
@@ -48,3 +55,5 @@ def add_priors(priors: Priors, folder: Path, *, force: bool = False) -> None:
                 raise InputError(f"{path} exists and shows another mask. Name another class or --out, or give --force.")
         for name, masks in priors.items():
             write_masks(masks, stage / name)
+        if sheet is not None:
+            (stage / SHEET).write_bytes(sheet)

@@ -19,3 +19,11 @@ def rasterise(outlines: list[np.ndarray], box: np.ndarray, size: int | tuple[int
             canvas, [np.rint(np.clip(points, -(2**24), 2**24) * 2**_SHIFT).astype(np.int32)], 255, shift=_SHIFT
         )
     return cv2.resize(canvas, pixels.tolist(), interpolation=cv2.INTER_AREA)[::-1] >= 128
+
+
+def label_map(covers: list[np.ndarray]) -> np.ndarray:
+    """One layer's mask as it is, or several as labels from 1, where a later layer covers those before it."""
+    mask, *upper = covers
+    for label, cover in enumerate(upper, 2):
+        mask = np.where(cover, np.uint8(label), mask)
+    return mask

@@ -97,7 +97,7 @@ def test_a_later_call_adds_and_never_spoils(cli):
     cli("cells", "lib.gds", "--layer", "outline=9", *DRAW[2:])
     cli.fails("cells", "lib.gds", "--layer", "metal=9/0", *DRAW[2:], saying="--force")
     cli.fails("cells", "lib.gds", "--layer", "big=1/0", "--out", "scll", saying="--size 8")
-    assert sorted(path.name for path in Path("scll").iterdir()) == ["metal", "outline"]
+    assert sorted(path.name for path in Path("scll").iterdir()) == ["contact-sheet.png", "metal", "outline"]
     assert np.array_equal(read_masks(Path("scll/metal")).pixels, before)
 
 

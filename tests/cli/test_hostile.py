@@ -81,7 +81,7 @@ def test_a_cells_name_stays_a_name(cli):
         cell.add(*(gdstk.rectangle(*generator.random((2, 2)), layer=layer) for layer in (1, 1, 2, 2)))
     library(*cells)
     cli("cells", "lib.gds", "--layer=<b>=1/0", "--layer==1+1=2/0", "--size=16", "--select=all", "--out=scll")
-    assert {path.parent for path in Path().rglob("*.png")} == {Path("scll/<b>"), Path("scll/=1+1")}
+    assert {path.parent for path in Path().rglob("*.png")} == {Path("scll"), Path("scll/<b>"), Path("scll/=1+1")}
     cli("simulate", "--client=scll/<b>", "--client=scll/=1+1", "--width=2", "--depth=1", "--rounds=1", "--out=run")
     cli(*ATTACK, "--run=run", "--method=inversion", "--engine=reference", "--iterations=1")
     page, result = Path("audit/report.html").read_text(), json.loads(Path("audit/result.json").read_text())
