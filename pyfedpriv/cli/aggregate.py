@@ -17,12 +17,11 @@ def _counts(samples: str | None, files: int) -> list[int]:
     return list(map(int, counts))
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Secure()], first="--out --samples --backend")
 @click.argument("checkpoints", type=options.PATH, nargs=-1, required=True)
 @click.option("--samples", metavar="N,N,...", help="Each client's sample count, which weighs it.  [default: equal]")
 @click.option("--out", type=options.PATH, metavar="FILE", required=True, help="The safetensors file to write.")
 @options.force
-@options.settings(Secure())
 def aggregate(checkpoints: tuple[Path, ...], samples: str | None, out: Path, force: bool, **values: Any) -> None:
     """Average checkpoints through secret shares."""
     weights, settings = _counts(samples, len(checkpoints)), Secure().updated(options.given(values))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ..data.masks import Priors
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Attack(), Simulation()], first="--priors --model --before --after --run")
 @options.priors
 @click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` or Flower wrote.")
 @click.option(
@@ -52,12 +52,7 @@ if TYPE_CHECKING:
 @click.option("--difference", type=options.PATH, metavar="FILE", help="In place of --after: after less before.")
 @click.option("--gradient", type=options.PATH, metavar="FILE", help="In place of --after: the gradient that it sent.")
 @options.preset
-@options.out("audit")
-@options.seed
-@options.device
-@options.force
-@options.settings(Attack())
-@options.settings(Simulation())
+@options.common("audit")
 def attack(
     folder: Path,
     run: Path | None,
@@ -80,8 +75,7 @@ def attack(
     """Infer which class of priors one update was trained on.
 
     The update comes from --run, or from --model with --before and --after. With neither, the paper's experiment is
-    simulated on the priors, and the flags from --images on describe that federation. Of those, --size and --loss to
-    --output-key apply to any update.
+    simulated on the priors. Of the flags for simulated clients, --size applies to any update.
     """
     values = options.given(values)
     settings = Experiment().updated(PRESETS.get(preset or "", {}) | values)
@@ -120,10 +114,7 @@ def attack(
 
 
 @click.command()
-@options.out("demo")
-@options.seed
-@options.device
-@options.force
+@options.common("demo")
 def demo(out: Path, seed: int, device: str, force: bool) -> None:
     """Run the whole attack on made-up cells, with nothing to download."""
     from ..core.devices import choose_device

@@ -12,11 +12,11 @@ from . import display, options
 from .simulate import refuse_network_flags
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Trial()], without=["defence"], first="--priors --client --defence --out")
 @options.priors
 @options.clients(required=False)
 @click.option(
-    "--defence",
+    *options.spellings("defence"),
     "defences",
     metavar="SPEC",
     multiple=True,
@@ -32,12 +32,8 @@ from .simulate import refuse_network_flags
 )
 @options.model
 @options.weights
-@options.out()
 @options.workers
-@options.seed
-@options.device
-@options.force
-@options.settings(Trial(), without=["defence"])
+@options.common()
 def defend(
     folder: Path,
     clients: tuple[Path, ...],

@@ -1,17 +1,28 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and how help lists them."""
 
+import dataclasses
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..settings import PRESETS, Settings, value_type
+from ..settings.base import SPELLINGS
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 PATH = click.Path(path_type=Path)
+_TITLES = {  # Of the groups in help, by their class of settings. Any other goes by its own name.
+    "Simulation": "The simulated clients' data",
+    "Imaging": "The simulated clients' SEM imaging",
+    "Training": "The simulated clients' training",
+    "Network": "The built-in model",
+    "Interface": "How the model is fed and scored",
+    "Secure": "Secure aggregation",
+    "Leak": "The simulated fleet",
+}
 
 seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds every random choice."
@@ -34,6 +45,11 @@ def out(default: str | None = None) -> Decorator:
     return click.option("--out", type=PATH, metavar="DIR", help="The folder to write.", **choice)
 
 
+def common(default: str | None = None) -> Decorator:
+    """--out, --seed, --device and --force."""
+    return lambda command: out(default)(seed(device(force(command))))
+
+
 def clients(required: bool) -> Decorator:
     text = "A folder of masks, or one with images/ and masks/. Repeat it for each client."
     return click.option("--client", "clients", type=PATH, metavar="DIR", multiple=True, required=required, help=text)
@@ -43,26 +59,48 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def spellings(name: str) -> list[str]:
+    return [flag(name), *(flag(other) for other, ours in SPELLINGS.items() if ours == name)]
+
+
+def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
+    """A flag for each setting, with the title of its group. One that is not given arrives as None."""
+    for field in dataclasses.fields(defaults):
+        if isinstance(default := getattr(defaults, field.name), Settings):
+            yield from _options(default)
+            continue
+        kind, rules, name = value_type(field), field.metadata, flag(field.name)
+        option = click.Option(
+            [f"{name}/--no-{name[2:]}"] if kind is bool else [*spellings(field.name), field.name],
+            type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
+            **(_repeated(rules["joined"]) if rules["joined"] else {"default": None}),
+            metavar=rules["metavar"],
+            help=rules["help"] + ("" if default is None else f"  [default: {default}]"),
+        )
+        yield _TITLES.get(type(defaults).__name__, type(defaults).__name__), option
+
+
 def _repeated(joint: str) -> dict[str, Any]:
     return {"multiple": True, "callback": lambda context, option, values: joint.join(values) if values else None}
 
 
-def settings(defaults: Settings, without: Collection[str] = ()) -> Decorator:
-    """A flag for each setting. One that is not given arrives as None."""
+class Command(click.Command):
+    """A command that also has a flag for each of its `settings`. Help lists flags in groups, those in `first` first."""
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for field, default in reversed([leaf for leaf in defaults.leaves() if leaf[0].name not in without]):
-            kind, rules, name = value_type(field), field.metadata, flag(field.name)
-            command = click.option(
-                f"{name}/--no-{name[2:]}" if kind is bool else name,
-                type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
-                **(_repeated(rules["joined"]) if rules["joined"] else {"default": None}),
-                metavar=rules["metavar"],
-                help=rules["help"] + ("" if default is None else f"  [default: {default}]"),
-            )(command)
-        return command
+    def __init__(self, settings: list[Settings], first: str, without: Collection[str] = (), **others: Any) -> None:
+        super().__init__(**others)
+        titled = [(title, each) for group in settings for title, each in _options(group) if each.name not in without]
+        self.params += [option for _, option in titled]
+        self._first, self._titles = first.split(), {option.opts[0]: title for title, option in titled}
 
-    return decorate
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {each.opts[0]: row for each in self.get_params(ctx) if (row := each.get_help_record(ctx))}
+        groups = {"Start here": [rows.pop(name) for name in self._first], "More options": []}
+        for name, row in rows.items():
+            groups.setdefault(self._titles.get(name, "More options"), []).append(row)
+        for title, group in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(group)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

@@ -17,17 +17,13 @@ def refuse_network_flags(values: dict[str, Any]) -> None:
         )
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Simulation()], first="--client --out --rounds --defence --model")
 @options.clients(required=True)
-@options.out()
 @click.option("--keep", type=click.IntRange(min=1), default=1, show_default=True, help="Keep this many last rounds.")
 @options.model
 @options.weights
 @options.preset
-@options.seed
-@options.device
-@options.force
-@options.settings(Simulation())
+@options.common()
 def simulate(
     clients: tuple[Path, ...],
     out: Path,

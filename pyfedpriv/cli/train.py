@@ -14,14 +14,10 @@ _data = click.option(
 )
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Fleet()], first="--data --algorithm --clients --rounds --out")
 @_data
 @options.model
-@options.out()
-@options.seed
-@options.device
-@options.force
-@options.settings(Fleet())
+@options.common()
 def train(data: Path | None, model: str | None, out: Path, seed: int, device: str, force: bool, **values: Any) -> None:
     """Train a classifier on skewed clients. Repeat the command to resume after an interruption."""
     settings = Fleet().updated(options.given(values))
@@ -71,14 +67,10 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     click.echo(f"Wrote result.json, accuracy.png and model.safetensors to {out}")
 
 
-@click.command()
+@click.command(cls=options.Command, settings=[Leak()], first="--data --clients --classes-per-client --alpha --out")
 @_data
 @options.model
-@options.out()
-@options.seed
-@options.device
-@options.force
-@options.settings(Leak())
+@options.common()
 def labels(data: Path | None, model: str | None, out: Path, seed: int, device: str, force: bool, **values: Any) -> None:
     """Infer each client's commonest class from what a FedLEx server sees, and from what a PPFLex server sees."""
     settings = Leak().updated(options.given(values))

@@ -8,6 +8,8 @@ from typing import Any, Self, get_args
 
 from ..core.errors import InputError
 
+SPELLINGS = {"lr": "rate", "optimizer": "optimiser", "defense": "defence"}  # Also taken as flags and sweep keys.
+
 
 def setting(
     default: Any,

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core import limits
 from ..core.errors import InputError
+from ..settings.base import SPELLINGS
 from ..settings.files import read_toml, refuse_unknown
 
 _TOP = ("job", "seeds", "settings", "grid", "cases")
@@ -53,21 +54,25 @@ def _require_list(name: str, values: Any) -> None:
         seen.add(key)
 
 
+def _respelled(table: Any, refusal: str) -> dict[str, Any]:
+    """A table of the file, with our spelling of each key."""
+    if not isinstance(table, dict):
+        raise InputError(refusal)
+    if twice := [other for other, ours in SPELLINGS.items() if other in table and ours in table]:
+        raise InputError(f"{twice[0]} is another spelling of {SPELLINGS[twice[0]]}. Keep one of them.")
+    return {SPELLINGS.get(key) or key: value for key, value in table.items()}
+
+
 def read_grid(path: Path) -> Grid:
     top = read_toml(path)
     refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
-    grid = Grid(
-        top.get("job", "attack"),
-        top.get("seeds", [0]),
-        top.get("settings", {}),
-        top.get("grid", {}),
-        top.get("cases", [{}]),
+    settings, axes = (
+        _respelled(top.get(name, {}), f"{name} must be a table, opened by a line [{name}].")
+        for name in ("settings", "grid")
     )
-    for name, table in (("settings", grid.settings), ("grid", grid.axes)):
-        if not isinstance(table, dict):
-            raise InputError(f"{name} must be a table, opened by a line [{name}].")
-    if not isinstance(grid.cases, list) or not all(isinstance(case, dict) for case in grid.cases):
-        raise InputError("cases must be tables, each opened by a line [[cases]].")
+    tables = listed if isinstance(listed := top.get("cases", [{}]), list) else [None]
+    cases = [_respelled(case, "cases must be tables, each opened by a line [[cases]].") for case in tables]
+    grid = Grid(top.get("job", "attack"), top.get("seeds", [0]), settings, axes, cases)
     lists: dict[str, list[Any]] = {"seeds": grid.seeds, "cases": grid.cases, **grid.axes}
     for name, values in lists.items():
         _require_list(name, values)

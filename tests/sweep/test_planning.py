@@ -32,6 +32,8 @@ def keys():
         ("[grid]\nalpha = [1, 1.0]", "alpha lists 1.0 twice"),
         ("[grid]\nwidth = [2]", "width is in [grid] and is also"),
         ("[grid]\nseed = [1]", "seeds = [0, 1, 2]"),
+        ("lr = 0.1\nrate = 0.1", "lr is another spelling of rate"),
+        ("lr = 0.1\n[grid]\nrate = [0.1]", "rate is in [grid] and is also"),
         ("blur = true", "blur must be a whole number"),
         ("client = 'poly'", "client must be a number or 'diffusion' or 'metal'"),
         ("client = 2", "no client 2"),
@@ -48,6 +50,14 @@ def test_a_bad_file_is_refused_before_any_work(cli, sweeps, tail, saying):
     sweeps.write(tail)
     cli.fails("sweep", "sweep.toml", "--out", "out", saying=saying)
     assert not Path("out").exists()
+
+
+def test_other_spellings_name_the_same_points(sweeps):
+    sweeps.write("optimiser = 'adam'\n[grid]\nrate = [0.1, 0.2]\n[[cases]]\ndefence = 'quantise:bits=4'\n")
+    ours = keys()
+    sweeps.write("optimizer = 'adam'\n[grid]\nlr = [0.1, 0.2]\n[[cases]]\ndefense = 'quantize:bits=4'\n")
+    assert keys() == ours
+    assert len(ours[0]) == 4
 
 
 def test_only_the_meaning_of_a_file_decides_its_points(sweeps):

@@ -10,6 +10,7 @@ import torch
 from ...core.errors import InputError
 from ...core.seeds import digest
 from ...settings import PRESETS, Interface, Settings
+from ...settings.base import SPELLINGS
 from ...settings.interface import names_code
 from ..code import Code
 
@@ -95,6 +96,9 @@ class Job:
     """Every key that a sweep file may set."""
     headlines: tuple[str, ...]
     """The figures to print and plot."""
+
+    def __init_subclass__(cls) -> None:
+        cls.defaults = cls.defaults | {other: None for other, ours in SPELLINGS.items() if ours in cls.defaults}
 
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """The values, with None for each `false` that unsets a setting, since TOML has no null."""
