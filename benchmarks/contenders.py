@@ -22,7 +22,7 @@ from pyfedpriv.attacks.inversion.objective import Objective, matching_loss
 from pyfedpriv.attacks.inversion.reconstruction import prepare
 from pyfedpriv.core.task import Task
 from pyfedpriv.core.update import Update
-from pyfedpriv.data.masks import Masks
+from pyfedpriv.data.candidates import Masks
 from pyfedpriv.models import build_segmenter, channels_last
 from pyfedpriv.settings import Inversion, Network
 

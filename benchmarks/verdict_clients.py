@@ -12,7 +12,8 @@ import torch
 from pyfedpriv.core.seeds import stream
 from pyfedpriv.core.task import Task
 from pyfedpriv.core.update import State, Update, snapshot
-from pyfedpriv.data.masks import Masks, Priors, read_priors
+from pyfedpriv.data.candidates import Candidates, Priors, Tiles
+from pyfedpriv.data.masks import read_priors
 from pyfedpriv.data.sem import render
 from pyfedpriv.data.signs import synthetic_signs
 from pyfedpriv.experiments.layers import as_noise
@@ -52,9 +53,9 @@ class World:
     def __init__(self, setting: Setting, classes: Priors, device: torch.device) -> None:
         self.setting, self.device = setting, device
         holdings, self.priors = split_classes(classes, setting.seed)
-        self.held = {holding.label: holding.masks for holding in holdings}
+        self.held = {holding.label: holding.examples for holding in holdings}
         network = Network(architecture=setting.architecture, norm=setting.norm)
-        self.task = Task(build_segmenter(network, setting.seed).to(device), (1, *holdings[0].masks.shape))
+        self.task = Task(build_segmenter(network, setting.seed).to(device), (1, *holdings[0].examples.shape))
         self.states = [snapshot(self.task.model)]
         self._real = cache(partial(self.fresh, "sgd"))
 
@@ -74,7 +75,7 @@ class World:
 
     def _masks(self, name: str, count: int, generator: np.random.Generator, scale: float = 1) -> np.ndarray:
         masks = self.held[name]
-        if masks.cells:
+        if isinstance(masks, Tiles):
             return masks.cells.lay(count, masks.shape, generator, scale)
         return generator.permutation(masks.pixels)[:count]
 
@@ -131,7 +132,7 @@ class World:
         }
         return update, truth
 
-    def _unrelated(self, like: Masks, index: int, generator: np.random.Generator) -> Client:
+    def _unrelated(self, like: Candidates, index: int, generator: np.random.Generator) -> Client:
         """By turns: made-up traffic signs, labelled by brightness, and random blobs under the same microscope."""
         size = like.shape[0]
         if index % 2:

@@ -22,7 +22,8 @@ from verdict_clients import IMAGES, KEPT_ROUNDS, Setting, World, read_classes
 from verdict_tables import print_tables, summarise
 
 from pyfedpriv import Attack, Inversion, Observer, Unmixing
-from pyfedpriv.attacks.unmixing.checkpoint import Checkpoint
+from pyfedpriv.attacks.unmixing.cells import cell_weights
+from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.metrics import cell_metrics, membership_metrics
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.core.outputs import write_whole
@@ -94,10 +95,10 @@ def single_cells(world: World, classes: dict, indices: range) -> Iterator[Record
         held = cells[generator.permutation(len(cells))[:IMAGES].tolist()]
         client = world.client(held.pixels, Imaging(), generator)
         updates = [world.update(client, Training(), generator, -back) for back in range(1, len(world.states) + 1)]
-        checkpoint = Checkpoint(world.task, updates[0], priors | {label: cells}, Attack(), 0, world.device)
-        found = checkpoint.unmix(updates[0])
-        weights = np.stack([checkpoint.cell_weights(update, label, found) for update in updates])
-        members = np.isin(checkpoint.cells(label).fingerprints(), held.fingerprints())
+        unmixer = Unmixer(world.task, updates[0], priors | {label: cells}, Attack(), 0, world.device)
+        fitted, _ = unmixer.fit(updates[0])
+        weights = np.stack([cell_weights(unmixer, update, label, fitted) for update in updates])
+        members = np.isin(unmixer.classes[unmixer.names.index(label)].fingerprints(), held.fingerprints())
         yield {"class": label, "rounds": {n: cell_metrics(weights[:n].mean(0), members) for n in (1, 3, KEPT_ROUNDS)}}
 
 

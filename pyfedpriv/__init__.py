@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from .core.progress import Progress
     from .core.task import Task
     from .core.update import Update
-    from .data.masks import Priors, read_priors
-    from .federated.defences import apply_defence
+    from .data.candidates import Priors
+    from .data.masks import read_priors
+    from .defences.payload import apply_defence
     from .federated.flower import record_flower
+    from .federated.updates import read_update
     from .models.checkpoints.matching import Weights
-    from .models.checkpoints.updates import read_update
     from .models.tasks import make_task
     from .report.attack import write_report
     from .settings import Attack, Inversion, Unmixing
@@ -47,10 +48,11 @@ __all__ = [
 _MODULES = {
     "audit.observer": ("Observer", "attack"),
     "models.checkpoints.matching": ("Weights",),
-    "models.checkpoints.updates": ("read_update",),
-    "data.masks": ("Priors", "read_priors"),
+    "federated.updates": ("read_update",),
+    "data.candidates": ("Priors",),
+    "data.masks": ("read_priors",),
     "core.errors": ("ComputationError", "InputError"),
-    "federated.defences": ("apply_defence",),
+    "defences.payload": ("apply_defence",),
     "federated.flower": ("record_flower",),
     "models.tasks": ("make_task",),
     "core.progress": ("Progress",),

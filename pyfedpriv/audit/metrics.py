@@ -3,7 +3,7 @@
 import numpy as np
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from ..data.masks import Priors
+from ..data.candidates import Priors
 from ..federated.truth import Held
 
 

@@ -10,22 +10,24 @@ from types import UnionType
 import numpy as np
 import torch
 
-from ..attacks.adapted.checkpoint import Adapted
-from ..attacks.adapted.shadows import changes_entries
 from ..attacks.inversion.reconstruction import invert
-from ..attacks.unmixing.checkpoint import CellScores, Checkpoint, Unmixed, check_priors
+from ..attacks.unmixing.cells import CellScores, cell_weights
+from ..attacks.unmixing.requirements import check_priors
+from ..attacks.unmixing.unmixer import Unmixed, Unmixer
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
 from ..core.progress import Progress, silent
 from ..core.seeds import torch_stream
 from ..core.task import Task
-from ..core.update import Update
-from ..data.masks import Priors, highest_label, require_priors, size_text
+from ..core.update import Update, listing
+from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
+from ..data.images import size_text
+from ..defences import Defence
 from ..models.checking import check_parts, check_segmenter
 from ..settings import Attack, Inversion, Unmixing
-from ..settings.defences import Defence
 from .result import Result
+from .verdicts import MIXED_KINDS
 
 _PRIORS_TO_LOOK_AT = 16
 
@@ -66,7 +68,7 @@ class Observer:
             if masks.shape != task.image_shape[1:]:
                 raise InputError(
                     f"The priors of {name} are {size_text(masks.shape)} pixels, but the model was trained on "
-                    f"{size_text(task.image_shape)}. Draw them at that size, with `cells --size`."
+                    f"{size_text(task.image_shape)}. Draw or cut them at that size, with --size."
                 )
         self._priors = priors
         check_parts(task.model)
@@ -75,55 +77,49 @@ class Observer:
         own = bool(self._settings.inversion.attack)
         obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
         self._obstacles = obstacles if self._settings.method == "auto" and not own else []
-        self._latest: Checkpoint | None = None
-        self._adapted: Adapted | None = None
+        self._latest: Unmixer | None = None
 
-    def _checkpoint(self, update: Update) -> Checkpoint:
+    def _unmixer(self, update: Update) -> Unmixer:
         if self._latest is None or not self._latest.serves(update):
             if self._latest:
                 self._latest = None
                 gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
-            self._latest = Checkpoint(self._task, update, self._priors, self._settings, self._seed, self._device)
+            self._latest = Unmixer(self._task, update, self._priors, self._settings, self._seed, self._device)
         return self._latest
 
-    def _adapted_unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
-        progress(stage := "Simulating the defence", 0, 1)
-        checkpoint = self._checkpoint(update)
-        if not self._adapted or (self._adapted.plain, self._adapted.defence) != (checkpoint, update.defence):
-            self._adapted = Adapted(checkpoint, update)
-        adapted, rounds = self._adapted, []
-        for each in earlier:
-            each.check(self._task.model)
-            rounds.append(adapted.at(self._checkpoint(each), each).readings(each))
-        progress(stage, 1, 1)
-        return adapted.unmix(update, rounds)
+    def _checked(self, name: str, update: Update) -> Update:
+        _require(name, update, Update, "an Update, from read_update")
+        update.check(self._task.model)
+        return update
+
+    def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
+        progress("Fitting the imaging", 0, 1)
+        fit = self._unmixer(update).fit(update)
+        progress("Fitting the imaging", 1, 1)
+        rounds = [self._unmixer(each).readings(each, fit[0]) for each in earlier]
+        return self._unmixer(update).unmix(update, rounds, fit, progress)
 
     def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
         rounds: list[np.ndarray] = []
-        checkpoint = self._latest
-        assert checkpoint
+        unmixer = self._latest
+        assert unmixer
         for update in updates:
-            update.check(self._task.model)
             progress(stage := f"Single cells, round {len(rounds) + 1}", 0, 1)
-            rounds.append(checkpoint.cell_weights(update, label, found))
+            rounds.append(cell_weights(unmixer, update, label, found.fitted))
             progress(stage, 1, 1)
-        return CellScores(label, checkpoint.cells(label), np.mean(rounds, 0), len(rounds))
+        return CellScores(label, unmixer.classes[unmixer.names.index(label)], np.mean(rounds, 0), len(rounds))
 
     @plain_torch()
     def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
         """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
         settings, unmixed, cells, found = self._settings, None, None, None
-        _require("update", update, Update, "an Update, from read_update")
-        update.check(self._task.model)
-        adapting = changes_entries(Defence.parse(update.defence))
-        if adapting and settings.unmixing.single_cells is not None:
+        defended = Defence.parse(self._checked("update", update).defence).changes_entries
+        earlier = (self._checked("Each earlier update", each) for each in earlier)
+        if defended and settings.unmixing.single_cells is not None:
             raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")
         if settings.method != "inversion":
             with torch_stream(self._seed, "unmixing"):
-                if adapting:
-                    unmixed = self._adapted_unmix(update, earlier, progress)
-                else:
-                    unmixed = self._checkpoint(update).unmix(update, progress)
+                unmixed = self._unmix(update, earlier if defended else (), progress)
                 if (label := settings.unmixing.single_cells) is not None:
                     cells = self._cells(label, unmixed, chain([update], earlier), progress)
         if settings.method != "unmix" and not self._obstacles:
@@ -141,6 +137,8 @@ class Observer:
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}
         used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
         notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
+        if real := [list(self._priors)[index] for index in rendered_twins(self._priors.values())]:
+            notes.append(MIXED_KINDS.format(listing(real)))
         return Result(found, unmixed, cells, used, about, notes=notes)
 
 

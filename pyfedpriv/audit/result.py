@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..attacks.inversion.reconstruction import Reconstruction
-from ..attacks.unmixing.checkpoint import CellScores, Unmixed
-from ..data.masks import Priors
+from ..attacks.unmixing.cells import CellScores
+from ..attacks.unmixing.unmixer import Unmixed
+from ..data.candidates import Priors
 from ..federated.truth import Held
 from .metrics import cell_metrics, held_classes, membership_metrics
 from .verdicts import ONE_LIBRARY, Verdicts, decide, judge
@@ -118,9 +119,9 @@ class Result:
             return None
         calibrated = found.calibrated
         return {
-            "fitted": {"optimiser": "adam" if found.adaptive else "sgd", **found.conditions.values()},
+            "fitted": {"optimiser": "adam" if found.fitted.adam else "sgd", **found.fitted.conditions.values()},
             "evidence": {
-                name: {"weight": weight, "misfit": calibrated.misfits[name]}
+                name: {"weight": weight, "misfit": calibrated.ratios[name]}
                 for name, weight in calibrated.weights.items()
             },
             "other": calibrated.other,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from ..attacks.unmixing.calibration import LEAST_SHARE, WORST_MISFIT
-from ..attacks.unmixing.checkpoint import Unmixed
+from ..attacks.unmixing.constants import LEAST_SHARE, WORST_RATIO
+from ..attacks.unmixing.unmixer import Unmixed
 
 _LEAST_RESEMBLANCE = 0.1
 _SIGNIFICANCE = 0.05
@@ -39,14 +39,14 @@ def objection(found: Unmixed) -> str | None:
     """Why no share of this update should be trusted."""
     if found.uphill:
         return "the update raises the loss, so before and after look swapped, or a difference has the wrong sign"
-    if (misfit := min(found.calibrated.misfits.values())) > WORST_MISFIT:
-        how = "no mixture of these classes comes near it" if misfit > 100 else f"{misfit:.0f} times as badly"
-        return f"the priors explain the update badly ({how}{'' if misfit > 100 else ' as a simulated one'})"
+    if (ratio := min(found.calibrated.ratios.values())) > WORST_RATIO:
+        how = "no mixture of these classes comes near it" if ratio > 100 else f"{ratio:.0f} times as badly"
+        return f"the priors explain the update badly ({how}{'' if ratio > 100 else ' as a simulated one'})"
     if found.calibrated.other > MOST_OTHER:
         return f"the priors explain the update badly ({found.calibrated.other:.0%} of it looks like other pictures)"
     if (found.steps or 0) > MOST_STEPS:
         return f"the client took {found.steps} steps, and the thresholds are not trusted past {MOST_STEPS}"
-    if found.distance and found.distance > MOST_DISTANCE:
+    if found.distance > MOST_DISTANCE:
         return (
             f"the weights moved by {found.distance:.0%} of their length, as after very many or very large steps, and "
             f"the thresholds are not trusted past {MOST_DISTANCE:.0%}"
@@ -85,6 +85,10 @@ MEANINGS = {
     "absent": f"A share below {LEAST_SHARE:.2f} of this update. The client may still have trained on it.",
     "undecided": "The evidence does not settle it. That is no sign of safety.",
 }
+MIXED_KINDS = (
+    "Only some classes have real images ({}), and the others are rendered from masks. The attack allows for what sets "
+    "real images apart, but a real class may still gain by its microscope. Give real pairs for all classes or none."
+)
 ONE_LIBRARY = (
     "Only the listed classes were compared. If they come from one library, they can show the layer, but never the "
     "node or the vendor."

@@ -10,8 +10,8 @@ import click
 
 from ..core.errors import InputError
 from ..core.progress import Progress
+from ..defences import Defence
 from ..settings import PRESETS, Attack, Experiment, Interface, Simulation
-from ..settings.defences import Defence
 from . import display, options
 from .findings import print_result
 from .simulate import refuse_network_flags
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from ..audit.result import Result
     from ..core.update import Update
-    from ..data.masks import Priors
+    from ..data.candidates import Priors
 
 
 @click.command(cls=options.Command, settings=[Attack(), Simulation()], first="--priors --model --before --after --run")
@@ -96,7 +96,7 @@ def attack(
     from ..data.masks import read_priors
     from ..models import load_model
 
-    priors, module = read_priors(folder), load_model(model, seed) if model else None
+    priors, module = read_priors(folder, settings.simulation.size), load_model(model, seed) if model else None
     common = {"seed": seed, "device": choose_device(device)}
     clients = sorted(set(client or [0]))
     if run or before:
@@ -138,7 +138,6 @@ def _attack_run(
     progress: Progress,
     **common: Any,
 ) -> Iterator["Result"]:
-    from ..attacks.adapted.shadows import changes_entries
     from ..audit.observer import Observer
     from ..federated.runs import Run
     from ..models.tasks import task_for
@@ -155,7 +154,7 @@ def _attack_run(
 
     for client, (last, *others) in rounds.items():
         update, earlier = seen(client, last), map(partial(seen, client), others)
-        if others and not (settings.unmixing.single_cells or changes_entries(Defence.parse(update.defence))):
+        if others and not (settings.unmixing.single_cells or Defence.parse(update.defence).changes_entries):
             raise InputError(
                 "--pool helps with --single-cells, and against a defence that changes entries. Leave it out."
             )
@@ -169,7 +168,7 @@ def _attack_checkpoints(
     before: Path, form: str, other: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
 ) -> Iterator["Result"]:
     from ..audit import observer as audit
-    from ..models.checkpoints.updates import read_update
+    from ..federated.updates import read_update
     from ..models.tasks import task_for
 
     rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
@@ -181,7 +180,7 @@ def _attack_checkpoints(
 def _simulate_and_attack(
     clients: list[int], model: "nn.Module | None", priors: "Priors", settings: Experiment, **common: Any
 ) -> Iterator["Result"]:
-    from ..attacks.unmixing.checkpoint import check_priors
+    from ..attacks.unmixing.requirements import check_priors
     from ..core.plugins import load_function
     from ..experiments.layers import attack_clients, check_client, train_clients
 

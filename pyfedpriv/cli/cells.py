@@ -93,5 +93,5 @@ def cells(
         [(name, len(own.masks), own.empty, own.identical) for name, own in drawing.drawn.items()],
     )
     first = next(iter(drawing.priors.values()))
-    click.echo(f"Wrote {len(first)} tiles for each class to {out}" if first.cells else f"Wrote {out}")
+    click.echo(f"Wrote {len(first)} tiles for each class to {out}" if nm_per_pixel and not design else f"Wrote {out}")
     click.echo(f"Check the layers on the contact sheet: {out / SHEET}")

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from ..core.errors import ComputationError, InputError
+from ..defences import CHOICES, tidied
 from ..settings import Trial
-from ..settings.defences import CHOICES, tidied
 from . import display, options
 from .simulate import refuse_network_flags
 
@@ -104,7 +104,7 @@ def defend(
 
 
 def _print(result: dict[str, Any]) -> None:
-    from ..federated.private import privacy_text
+    from ..defences.dpsgd import privacy_text
     from ..report.defences import cells
 
     rows = [cells(row) for row in result["defences"]]

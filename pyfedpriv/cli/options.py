@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ..defences import CHOICES, tidied
 from ..settings import PRESETS, Settings, value_type
 from ..settings.base import SPELLINGS
 
@@ -32,7 +33,12 @@ force = click.option("--force", is_flag=True, help="Replace an earlier result.")
 model = click.option("--model", metavar="FILE.py:FUNCTION", help="A function that returns your own torch.nn.Module.")
 weights = click.option("--weights", type=PATH, metavar="FILE", help="Start from this checkpoint.")
 priors = click.option(
-    "--priors", "folder", type=PATH, metavar="DIR", required=True, help="A folder of masks per class."
+    "--priors",
+    "folder",
+    type=PATH,
+    metavar="DIR",
+    required=True,
+    help="A folder for each class, of masks or real pairs.",
 )
 workers = click.option(
     "--workers", type=click.IntRange(1, 10_000), help="Points at a time.  [default: one per GPU, else all cores]"
@@ -70,18 +76,22 @@ def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
             yield from _options(default)
             continue
         kind, rules, name = value_type(field), field.metadata, flag(field.name)
+        own: dict[str, Any] = {"default": None}
+        text = rules["help"]
+        if field.name == "defence":
+            own, text = {"multiple": True, "callback": _defence}, f"{text} Choose from {CHOICES}."
         option = click.Option(
             [f"{name}/--no-{name[2:]}"] if kind is bool else [*spellings(field.name), field.name],
             type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
-            **(_repeated(rules["joined"]) if rules["joined"] else {"default": None}),
+            **own,
             metavar=rules["metavar"],
-            help=rules["help"] + ("" if default is None else f"  [default: {default}]"),
+            help=text + ("" if default is None else f"  [default: {default}]"),
         )
         yield _TITLES.get(type(defaults).__name__, type(defaults).__name__), option
 
 
-def _repeated(joint: str) -> dict[str, Any]:
-    return {"multiple": True, "callback": lambda context, option, values: joint.join(values) if values else None}
+def _defence(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    return tidied("+".join(values)) if values else None
 
 
 class Command(click.Command):

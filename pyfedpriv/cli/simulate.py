@@ -45,9 +45,9 @@ def simulate(
     from ..core.devices import choose_device
     from ..core.outputs import staged
     from ..data.holdings import read_holding
-    from ..data.masks import size_text
+    from ..data.images import size_text
+    from ..defences.dpsgd import privacy_text
     from ..federated import runs, simulation
-    from ..federated.private import privacy_text
     from ..models import load_model
 
     holdings, last = [read_holding(folder, settings.size) for folder in clients], settings.training.rounds

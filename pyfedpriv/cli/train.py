@@ -26,8 +26,8 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     from ..core.outputs import contents, json_bytes, staged
     from ..core.update import write_checkpoint
     from ..data.folders import read_labelled
+    from ..defences.dpsgd import privacy_text
     from ..federated.fleet import train_fleet
-    from ..federated.private import privacy_text
     from ..federated.resuming import PROGRESS
     from ..models import load_model
     from ..mpc.backends import NOTICES, check_backend

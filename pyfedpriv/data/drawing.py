@@ -9,11 +9,11 @@ from ..core import limits
 from ..core.errors import InputError
 from ..core.progress import Log
 from ..core.seeds import stream
+from .candidates import Priors, tiled
 from .designs import designs_in
 from .hierarchy import Hierarchy, LayerIndex
 from .layout_files import Layer, LayerCounts, count_layers, find_layouts, parse_layer, read_layout, require_layers
 from .layouts import Drawn, Library, one_row_high, paper_selection
-from .masks import Priors, tiled
 from .priors import check_class_name
 
 _COUNT = 100  # Of tiles, or of one design's pieces, when no limit is given.
@@ -126,7 +126,7 @@ def _draw_library(library: Library, request: Request) -> Drawing:
     summary = f"{len(library.cells)} cells, {len(boxes)} with an outline, {len(chosen)} selected."
     if scale is None:
         return Drawing({name: own.stacked() for name, own in drawn.items()}, summary, "masks", drawn)
-    priors = {
+    priors: Priors = {
         name: tiled(own.cells(shape[1], scale), count, shape, stream(request.seed, "tiles"))
         for name, own in drawn.items()
     }

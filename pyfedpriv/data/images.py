@@ -1,6 +1,7 @@
 """Finding and decoding image files."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,3 +107,27 @@ def pieces(picture: np.ndarray, shape: tuple[int, ...], count: int) -> np.ndarra
     (height, width), (rows, columns) = shape, np.floor_divide(picture.shape, shape)
     places = divmod(np.linspace(0, rows * columns - 1, count).round().astype(int), columns)
     return np.stack([picture[y * height :, x * width :][:height, :width] for y, x in zip(*places, strict=True)])
+
+
+def size_text(shape: tuple[int, ...]) -> str:
+    return f"{shape[-1]}x{shape[-2]}"
+
+
+def require_one_size(shapes: dict[Path, tuple[int, ...]]) -> None:
+    """Refuse the first picture that differs from most others."""
+    usual = Counter(shapes.values()).most_common(1)[0][0]
+    example = next(path for path, shape in shapes.items() if shape == usual)
+    for path, shape in shapes.items():
+        if shape != usual:
+            raise InputError(
+                f"{path} is {size_text(shape)} pixels, but {example} is {size_text(usual)}. "
+                "All must be of one size: draw them with one --size."
+            )
+
+
+def require_room(folder: Path, count: int, pixels: int) -> None:
+    if count > limits.MASKS_PER_CLASS or pixels > limits.MASK_PIXELS:
+        raise InputError(
+            f"{folder} is past the limit of {limits.MASKS_PER_CLASS:,} masks a class or {limits.MASK_PIXELS:,} pixels "
+            "in all. Keep fewer or smaller pictures in it."
+        )

@@ -12,9 +12,9 @@ import numpy as np
 from ..core import limits
 from ..core.errors import InputError
 from ..core.seeds import digest
+from .candidates import Masks
 from .hierarchy import Hierarchy
 from .layout_files import Layer, read_layout
-from .masks import Masks
 from .raster import label_map, rasterise
 from .tiles import SAMPLES, Cells
 from .wires import path_outlines

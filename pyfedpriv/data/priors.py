@@ -7,9 +7,10 @@ import numpy as np
 from ..core.errors import InputError
 from ..core.outputs import staged
 from . import tiles
-from .images import image_files, subfolders
+from .candidates import Priors, Tiles
+from .images import image_files, size_text, subfolders
 from .mask_files import read_mask
-from .masks import Priors, file_name, size_text, write_masks
+from .masks import file_name, write_masks
 
 SHEET = "contact-sheet.png"  # It lies beside the classes, where no reader of priors looks for pictures.
 
@@ -45,7 +46,7 @@ def add_priors(priors: Priors, folder: Path, *, sheet: bytes | None = None, forc
         for name, masks in priors.items():
             old = image_files(folder / name) if (folder / name).is_dir() else []
             was_tiled = (folder / name / tiles.FILE).exists()
-            if old and (was_tiled != bool(masks.cells) or (was_tiled and not new.keys() >= set(old))):
+            if old and (was_tiled != isinstance(masks, Tiles) or (was_tiled and not new.keys() >= set(old))):
                 raise InputError(
                     f"{folder / name} holds other {'tiles' if was_tiled else 'masks'}, and a class of tiles comes "
                     "from one call. Name another class or --out, or remove that folder."

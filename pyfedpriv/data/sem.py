@@ -1,6 +1,6 @@
 """SEM-like images from masks. `docs/attack.md` gives the model and what it is based on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -10,6 +10,13 @@ from ..settings import Imaging
 
 LEVELS = (0.0, 1.0, *(np.resize([2.0, 1.5, 0.5, 2.5], limits.LABELS - 1).tolist()))
 """How bright each label's material is, where the background is 0 and the foreground 1."""
+
+Renderer = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+"""Takes a stack of masks to images in 0..1."""
+
+
+def renderer(imaging: Imaging, levels: Sequence[float] = LEVELS) -> Renderer:
+    return lambda masks, generator: render(masks, imaging, generator, levels).astype(np.float32) / 255
 
 
 def render(

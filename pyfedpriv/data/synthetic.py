@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..core.seeds import stream
-from .masks import Masks, Priors
+from .candidates import Masks, Priors
 from .raster import rasterise
 
 
@@ -40,7 +40,7 @@ def _diffusion(tracks: int, generator: np.random.Generator) -> list[np.ndarray]:
 
 
 def synthetic_priors(count: int = 80, size: int = 64, seed: int = 0) -> Priors:
-    priors = {}
+    priors: Priors = {}
     for layer, draw in (("diffusion", _diffusion), ("metal", _metal)):
         masks = []
         for index in range(count):

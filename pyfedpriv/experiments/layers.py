@@ -14,7 +14,7 @@ from ..core.progress import Progress, silent
 from ..core.seeds import stream
 from ..core.task import Task
 from ..core.update import Update
-from ..data.masks import Priors
+from ..data.candidates import Priors
 from ..federated.simulation import simulate, split_classes
 from ..settings import Experiment, Simulation
 

@@ -14,12 +14,10 @@ from ..data.labelled import Labelled
 from ..data.partitions import dirichlet_partition
 from ..mpc.backends import secure_mean
 from ..settings import Fleet
-from ..settings.defences import LocalStatistics
 from .classification import accuracy, as_client, classifier_task
 from .guidance import explore, guide_from, schedule
 from .local import use_own_statistics
 from .loop import Federation
-from .private import privacy_spent
 from .resuming import read_progress, restore, save_progress
 
 FORMAT = 1
@@ -63,7 +61,7 @@ def train_fleet(
     def load() -> State:
         """Load the global weights into the model. If BatchNorm's statistics stay local, then with client 0's."""
         task.model.load_state_dict(federation.state)
-        if federation.payload.defence.find(LocalStatistics):
+        if federation.payload.defence.keeps_statistics:
             with torch_stream(seed, "statistics"):
                 use_own_statistics(task, federation.clients[0], settings.batch_size)
         return snapshot(task.model)
@@ -88,7 +86,9 @@ def train_fleet(
     for round in range(rounds):
         turns[federation.participants(round + 1)] += 1
     explorations = np.isin(np.arange(len(parts)), explorers) * int(guided)
-    spent = privacy_spent(sizes.tolist(), (federation.training, turns), (settings.exploration(), explorations))
+    spent = federation.payload.defence.privacy(
+        sizes.tolist(), (federation.training, turns), (settings.exploration(), explorations)
+    )
     used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate, "normalise": normalise}
     result = {
         "format": FORMAT,

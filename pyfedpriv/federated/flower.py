@@ -13,8 +13,8 @@ from ..core.errors import InputError
 from ..core.outputs import contents, locked, staged
 from ..core.plugins import describe
 from ..core.update import Update
-from ..models.checkpoints.updates import read_update
 from .runs import MANIFEST, TRUTH, RunWriter
+from .updates import read_update
 
 Strategy = TypeVar("Strategy")
 _NUMBER = "partition-id"

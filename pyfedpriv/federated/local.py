@@ -10,9 +10,8 @@ from torch.optim.swa_utils import update_bn
 
 from ..core.task import Task
 from ..core.update import State
+from ..defences import Defence
 from ..settings import Training
-from ..settings.defences import Defence, PrivateSgd
-from .private import private_steps
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,8 @@ def train_locally(
     else:
         optimiser = torch.optim.SGD(named.values(), training.rate, training.momentum, foreach=True)
     guided = [(named[name].detach(), named[name].detach().clone(), scale) for name, scale in (guidance or {}).items()]
-    if private := Defence.parse(training.defence).find(PrivateSgd):
-        steps = private_steps(task, client.images, client.labels, optimiser, training, private, generator)
+    if own := [step for step in Defence.parse(training.defence).steps if step.trains]:
+        steps = own[0].train(task, client.images, client.labels, optimiser, training, generator)
     else:
         steps = _plain_steps(task, client, optimiser, training, generator)
     for _ in steps:

@@ -10,9 +10,9 @@ from ..core.errors import ComputationError, InputError
 from ..core.seeds import stream, torch_stream
 from ..core.task import Task
 from ..core.update import Aggregator, State, Update, listing, rounded_like, snapshot
+from ..defences import Defence
+from ..defences.payload import Payload
 from ..settings import Training
-from ..settings.defences import Defence
-from .defences import Payload, check_defence
 from .local import Client, train_locally
 
 
@@ -41,7 +41,7 @@ class Federation:
 
     def __post_init__(self) -> None:
         self.payload = Payload(self.task.model, Defence.parse(self.training.defence))
-        check_defence(self.payload.defence, self.task.model)
+        self.payload.defence.check(self.task.model)
         self.state = snapshot(self.task.model)
         self.velocity: State = {}
         self.round = 0

@@ -11,7 +11,7 @@ from torch import nn
 from ..core.errors import InputError
 from ..core.outputs import json_bytes, read_versioned
 from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
-from ..data.masks import size_text
+from ..data.images import size_text
 from ..models import build_segmenter
 from ..settings import Interface, Network
 from ..settings.interface import names_code

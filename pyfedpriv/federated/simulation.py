@@ -16,9 +16,11 @@ from ..core.progress import Progress, silent
 from ..core.seeds import stream
 from ..core.task import Task
 from ..core.update import State, Update
+from ..data.candidates import Priors, highest_label
 from ..data.holdings import Holding
-from ..data.masks import Priors, highest_label, require_one_size
-from ..data.sem import render
+from ..data.images import require_one_size
+from ..data.sem import renderer
+from ..defences import Defence
 from ..models import build_segmenter
 from ..models.checking import check_segmenter
 from ..models.checkpoints.matching import load_state
@@ -26,10 +28,8 @@ from ..models.tasks import build_task
 from ..mpc.local import local_mean
 from ..mpc.shares import check_company
 from ..settings import Network, Simulation
-from ..settings.defences import Defence, SecureMean
 from .local import Client
 from .loop import Federation, plain_mean
-from .private import privacy_spent
 from .truth import Held, Truth
 
 
@@ -37,32 +37,31 @@ def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
     """The paper's experiment: half of each class goes to a client of its own, and the observer gets the rest."""
     holdings, kept = [], {}
     for name, masks in priors.items():
-        if masks.distinct_cells < 2:
-            raise InputError(f"The class {name} has one distinct mask. A simulation splits it in two, so add more.")
+        if masks.most_parts < 2:
+            unit = "image" if masks.real else "mask"
+            raise InputError(f"The class {name} has one distinct {unit}. A simulation splits it in two, so add more.")
         held, kept[name] = masks.dealt(2, seed, "split")
         holdings.append(Holding(name, held))
     return holdings, kept
 
 
 def _sampled(holding: Holding, settings: Simulation, generator: np.random.Generator) -> Holding:
-    chosen = sorted(generator.permutation(len(holding.masks))[: settings.images].tolist())
-    masks = holding.masks[chosen].resized(settings.size)
-    if holding.images is None:
-        images = render(masks.pixels, settings.imaging, generator).astype(np.float32) / 255
-    else:
-        images = holding.images[chosen]
-    return dataclasses.replace(holding, masks=masks, images=images)
+    chosen = sorted(generator.permutation(len(holding.examples))[: settings.images].tolist())
+    return dataclasses.replace(holding, examples=holding.examples[chosen].resized(settings.size))
 
 
-def _as_client(holding: Holding, device: torch.device | str) -> Client:
-    images, masks = torch.as_tensor(holding.images), torch.as_tensor(holding.masks.pixels).float()
-    return Client(images[:, None], masks[:, None]).to(torch.device(device))
+def _as_client(
+    holding: Holding, settings: Simulation, generator: np.random.Generator, device: torch.device | str
+) -> Client:
+    images, masks = holding.examples.images(renderer(settings.imaging), generator), holding.examples.pixels
+    return Client(*(torch.from_numpy(each)[:, None].to(device, torch.float32) for each in (images, masks)))
 
 
 def fresh_client(
-    holding: Holding, settings: Simulation, generator: np.random.Generator, device: torch.device
+    holding: Holding, settings: Simulation, generator: np.random.Generator, device: torch.device | str
 ) -> Client:
-    return _as_client(_sampled(holding, settings, generator), device)
+    """A client with a random choice of the holding's examples."""
+    return _as_client(_sampled(holding, settings, generator), settings, generator, device)
 
 
 def starting_model(network: Network, model: nn.Module | None, weights: Path | None, seed: int) -> nn.Module | None:
@@ -105,14 +104,16 @@ def simulate(
     Under secure aggregation it gets only their mean. `remember` then gets what each client knows besides: its own
     update, and its weight in that mean.
     """
-    labels, training = highest_label(holding.masks for holding in holdings), settings.training
-    holdings = [_sampled(holding, settings, stream(seed, "holding", index)) for index, holding in enumerate(holdings)]
-    require_one_size({Path(holding.source or holding.label): holding.masks.shape for holding in holdings})
+    labels, training = highest_label(holding.examples for holding in holdings), settings.training
+    streams = [stream(seed, "holding", index) for index in range(len(holdings))]
+    holdings = [_sampled(holding, settings, own) for holding, own in zip(holdings, streams, strict=True)]
+    require_one_size({Path(holding.source or holding.label): holding.examples.shape for holding in holdings})
     model = build_segmenter(settings.network, seed) if model is None else copied(model)
-    task = build_task(model.to(device, torch.float32), holdings[0].masks.shape, labels, settings.interface)
+    task = build_task(model.to(device, torch.float32), holdings[0].examples.shape, labels, settings.interface)
     check_segmenter(task, labels)
-    clients, samples = [_as_client(each, device) for each in holdings], [len(each.masks) for each in holdings]
-    if secure := bool(Defence.parse(training.defence).find(SecureMean)):
+    clients = [_as_client(each, settings, own, device) for each, own in zip(holdings, streams, strict=True)]
+    samples = list(map(len, clients))
+    if secure := Defence.parse(training.defence).secure:
         check_company(len(clients))
     federation = Federation(task, clients, training, seed, local_mean if secure else plain_mean)
 
@@ -129,6 +130,6 @@ def simulate(
         if federation.round in rounds and secure:
             observe(Update(before, federation.state, federation.round, tuple(range(len(clients))), training.defence))
     progress("Training", training.rounds, training.rounds)
-    held = [Held([h.label], list(h.masks.names), h.masks.fingerprints(), h.source) for h in holdings]
-    spent = privacy_spent(samples, (training, [training.rounds] * len(clients)))
+    held = [Held([h.label], list(h.examples.names), h.examples.fingerprints(), h.source) for h in holdings]
+    spent = federation.payload.defence.privacy(samples, (training, [training.rounds] * len(clients)))
     return Simulated(federation, Truth(held, {**settings.flat(), "seed": seed}), spent)

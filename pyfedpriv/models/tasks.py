@@ -14,7 +14,7 @@ from ..core.errors import InputError
 from ..core.plugins import load_function
 from ..core.task import Task
 from ..core.update import listing
-from ..data.masks import Priors, highest_label, require_priors
+from ..data.candidates import Priors, highest_label, require_priors
 from ..settings.interface import Interface, names_code, numbers
 from .checking import check_parts, refuse, trying
 from .losses import Head, Loss

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from ..attacks.inversion.reconstruction import Reconstruction
-from ..attacks.unmixing.checkpoint import Unmixed
+from ..attacks.unmixing.unmixer import Unmixed
 from ..audit.result import Result
 from ..core.outputs import json_bytes, staged
 from .figures import drawing, png

@@ -5,9 +5,10 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from ..core import limits
+from ..data.candidates import Priors
 from ..data.drawing import Request
+from ..data.images import size_text
 from ..data.layout_files import layers_text
-from ..data.masks import Priors, size_text
 from .figures import drawing, png
 
 _SAMPLES = 8

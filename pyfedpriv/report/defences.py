@@ -5,33 +5,17 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ..defences import Defence
+from ..defences.dpsgd import privacy_text
 from ..experiments.defending.advice import HELD_BELOW, MEANINGS, least_dice
-from ..federated.private import privacy_text
-from ..settings.defences import Defence, LocalStatistics, Noise, PrivateSgd, Quantise, SecureMean, TopK
 from .figures import drawing, png
 from .templates import data_uri, render
 
 _COLOURS = {"held": "#1b7f4b", "leaks": "#b3261e", "inconclusive": "#b07d00"}
 
 
-def _in_words(step: object) -> str:
-    match step:
-        case Noise(sigma=sigma, clip=clip):
-            return (f"shorten the update to {clip:g} and " if clip else "") + f"add noise of {sigma:g} to every value"
-        case PrivateSgd(sigma=sigma):
-            return f"train with DP-SGD at a noise multiplier of {sigma:g}"
-        case TopK(keep=keep):
-            return f"send only the largest {100 * keep:g}% of the weights' changes"
-        case Quantise(bits=bits):
-            return f"round the weights' changes to {bits} bits"
-        case LocalStatistics():
-            return "keep BatchNorm's statistics at home"
-    assert isinstance(step, SecureMean)
-    return "let the servers open only the mean of all clients"
-
-
 def described(defence: str) -> str:
-    text = ", then ".join(map(_in_words, Defence.parse(defence).steps)) or "no defence: the control"
+    text = ", then ".join(step.described() for step in Defence.parse(defence).steps) or "no defence: the control"
     return text[0].upper() + text[1:]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..attacks.unmixing.calibration import LEAST_SHARE
+from ..attacks.unmixing.constants import LEAST_SHARE
 from ..audit.result import Result
 from ..audit.verdicts import MEANINGS, objection
 from .templates import data_uri, render

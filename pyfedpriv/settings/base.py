@@ -20,11 +20,10 @@ def setting(
     above: float | None = None,
     choices: tuple[str, ...] = (),
     metavar: str | None = None,
-    joined: str | None = None,
 ) -> Any:
-    """A setting that is `joined` has a flag that can be repeated, and its values get that between them."""
+    """A field of a settings class, with its help text and its valid values."""
     rules = {"help": text, "low": low, "high": high, "above": above, "choices": choices, "metavar": metavar}
-    return dataclasses.field(default=default, metadata=rules | {"joined": joined})
+    return dataclasses.field(default=default, metadata=rules)
 
 
 def value_type(field: Field[Any]) -> Any:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from ..core import limits
 from ..core.errors import InputError
 from .base import Settings, setting
-from .defences import Defence, SecureMean, defence_setting, tidied
 from .protocols import PROTOCOLS
 from .secure import Secure
-from .segmentation import Training
+from .segmentation import Training, defence_setting
 
 _PLAIN_RATES = {"adam": 0.001, "sgd": 0.05}
 _GUIDED_FACTOR = 4  # Guidance lies in 0..1 and mostly far below 1, so it needs a higher rate.
@@ -83,8 +82,7 @@ class Fleet(_Common):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "defence", tidied(self.defence))
-        if Defence.parse(self.defence).find(SecureMean):
+        if "secure" in (self.defence or "").split("+"):
             raise InputError("Here secure aggregation is an algorithm, and no defence. Set algorithm to ppflex.")
         self._require_clients("explorers")
         if self.refresh and self.algorithm == "fedavg":

@@ -7,10 +7,14 @@ from typing import Any, Self
 from ..core import limits
 from ..core.errors import InputError
 from .base import Settings, setting
-from .defences import defence_setting, tidied
 from .interface import Interface
 
 TUNED = ("lambda_dummy", "blur", "morphology")
+
+
+def defence_setting() -> Any:
+    """A defence as `defences.tidied` writes it."""
+    return setting(None, "What each client does before it sends. Repeat it, or join with +.", metavar="SPEC")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +47,6 @@ class Training(Settings):
     rate: float = setting(0.01, "The clients' learning rate.", above=0, high=1e6)
     momentum: float = setting(0.0, "The clients' SGD momentum.", low=0, high=0.999)
     defence: str | None = defence_setting()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "defence", tidied(self.defence))
 
 
 @dataclass(frozen=True, kw_only=True)

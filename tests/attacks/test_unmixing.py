@@ -7,14 +7,17 @@ import torch
 from torch import nn
 
 from pyfedpriv import InputError, Observer, Task, Unmixing, Update
-from pyfedpriv.attacks.unmixing import checkpoint
+from pyfedpriv.attacks.unmixing import unmixer
 from pyfedpriv.attacks.unmixing.calibration import Reading, calibrate
-from pyfedpriv.attacks.unmixing.conditions import Conditions, search
-from pyfedpriv.attacks.unmixing.mixture import _RIDGE, Mixture
+from pyfedpriv.attacks.unmixing.constants import RIDGE
+from pyfedpriv.attacks.unmixing.mixture import Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe
+from pyfedpriv.attacks.unmixing.search import search
 from pyfedpriv.audit.verdicts import judge
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
+from pyfedpriv.data.candidates import Batch
+from pyfedpriv.data.conditions import REACH, Conditions
 from pyfedpriv.data.sem import render
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.layers import as_noise
@@ -52,20 +55,20 @@ def stepped(task, images, masks, training):
 
 
 @pytest.mark.parametrize("norm", ["batch", "cumulative", "group"])
-def test_the_images_traces_add_up_to_a_real_step(norm, device):
+def test_the_images_effects_add_up_to_a_real_step(norm, device):
     make = {"batch": nn.BatchNorm2d, "cumulative": lambda n: nn.BatchNorm2d(n, momentum=None)}
     with torch_stream(0, "test"):
         task = Task(Odd(make.get(norm, lambda n: nn.GroupNorm(4, n))), (3, 8, 12))
     images = np.random.default_rng(0).random((4, 8, 12))
     update = stepped(task, images, images > 0.5, Training(epochs=1, rate=1))
     probe = Probe(task, update, device)
-    traces, seen = probe(images, images > 0.5), probe.read(update)
-    assert (traces.weights.mean(0) - seen.weights).norm() < 0.01 * seen.weights.norm()
-    torch.testing.assert_close(traces.statistics.mean(0), seen.statistics, rtol=0.01, atol=1e-3)
+    effects, seen = probe(Batch(images, images > 0.5)), probe.read(update)
+    assert (effects.weights.mean(0) - seen.weights).norm() < 0.01 * seen.weights.norm()
+    torch.testing.assert_close(effects.statistics.mean(0), seen.statistics, rtol=0.01, atol=1e-3)
     assert (len(seen.statistics), probe.steps(update)) == ((0, None) if norm == "group" else (80, 1))
     if norm == "group":
         alone = probe.read(stepped(task, images[2:3], images[2:3] > 0.5, Training(epochs=1, rate=1))).weights
-        assert (traces.weights[2] - alone).norm() < 0.01 * alone.norm()
+        assert (effects.weights[2] - alone).norm() < 0.01 * alone.norm()
 
 
 def test_a_small_memory_budget_makes_small_batches(trained):
@@ -76,7 +79,7 @@ def test_the_regression_is_generalised_least_squares():
     generator, classes = np.random.default_rng(0), np.arange(12) % 3
     rows, free, target = (generator.normal(0, 0.2, (count, 30)) for count in (12, 1, 1))
     means = np.stack([rows[classes == index].mean(0) for index in range(3)])
-    precision = np.linalg.inv(np.eye(30) + (rows - means[classes]).T @ (rows - means[classes]) / _RIDGE)
+    precision = np.linalg.inv(np.eye(30) + (rows - means[classes]).T @ (rows - means[classes]) / RIDGE)
     terms = np.vstack([means, free])
     amounts = np.linalg.solve(terms @ precision @ terms.T, terms @ precision @ target[0])
     rest = target[0] - amounts @ terms
@@ -88,11 +91,11 @@ def test_the_regression_is_generalised_least_squares():
 
 
 @pytest.mark.parametrize("goal", [Conditions(), Conditions(True, -3, 2, 1, -4, 3)])
-def test_the_search_walks_to_the_least_misfit(goal):
-    def misfit(conditions):
+def test_the_search_walks_to_the_least_unexplained(goal):
+    def unexplained(conditions):
         return 1 + np.abs(np.subtract(dataclasses.astuple(conditions)[:-1], dataclasses.astuple(goal)[:-1])).sum()
 
-    assert search(misfit, tiles=True) == goal
+    assert search(unexplained, list(REACH)) == goal
 
 
 def reading(generator, shares, noise=0.25):
@@ -126,7 +129,7 @@ def test_a_precise_simulation_leaves_room_for_a_real_round():
 
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():
     good = reading(np.random.default_rng(0), np.array([0.5, 0.5, 0, 0, 0]), 0.05)
-    poor, useless = (dataclasses.replace(good, channel="other", left=left) for left in (1.5, 50))
+    poor, useless = (dataclasses.replace(good, evidence="other", left=left) for left in (1.5, 50))
     first, second = (calibrate([each], 0.05, 0).estimates[0] for each in (good, poor))
     assert second.low < first.low < 0.5 < first.high < second.high
     assert calibrate([good, useless], 0.05, 0).weights == {"weights": 1, "other": 0}
@@ -159,10 +162,12 @@ def test_one_class_and_both_from_one_simulation(observer, client, unseen, monkey
     assert first.verdicts == {"diffusion": "absent", "metal": "present"}
     assert "closest" in first.summary
     assert list(first.unmixed.calibrated.weights) == ["weights", "statistics"]
-    monkeypatch.setattr(checkpoint, "simulate", None)
+    monkeypatch.setattr(unmixer, "simulate", None)
     both = observer.attack(client(np.concatenate([unseen["diffusion"][:21], unseen["metal"][:9]]), momentum=0.9))
     assert set(both.verdicts.values()) == {"present"}
-    assert both.shares == pytest.approx({"diffusion": 0.7, "metal": 0.3}, abs=0.1)
+    assert both.shares["diffusion"] / sum(both.shares.values()) == pytest.approx(0.7, abs=0.05)
+    for name, share in {"diffusion": 0.7, "metal": 0.3}.items():
+        assert both.unmixed.estimates[name].low < share < both.unmixed.estimates[name].high
 
 
 def test_what_was_not_validated_is_undecided(observer, client, unseen):

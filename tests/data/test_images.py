@@ -4,10 +4,11 @@ from PIL import Image
 
 from pyfedpriv import InputError, read_priors
 from pyfedpriv.core import limits
+from pyfedpriv.data.candidates import Masks
 from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.data.images import image_shape, read_image
 from pyfedpriv.data.mask_files import mask_bytes, read_mask
-from pyfedpriv.data.masks import Masks, read_masks
+from pyfedpriv.data.masks import read_masks
 
 MASK = np.zeros((16, 24), bool)
 MASK[:8, 8:] = True
@@ -129,10 +130,12 @@ def test_large_images_are_cut_with_their_masks_and_not_shrunk(tmp_path):
         (tmp_path / folder).mkdir()
         Image.fromarray(pixels).save(tmp_path / folder / name)
     holding = read_holding(tmp_path, (32, 300))
-    assert holding.images.shape == (6, 32, 300)
-    np.testing.assert_array_equal(holding.images[4], read_image(tmp_path / "images/wafer ü.TIF")[32:64, 300:600])
-    np.testing.assert_array_equal(holding.masks.pixels, holding.images > 2**15 / 65535)
-    assert read_holding(tmp_path).images.shape == (16, 64, 64)
+    assert holding.examples.photographs.shape == (6, 32, 300)
+    np.testing.assert_array_equal(
+        holding.examples.photographs[4], read_image(tmp_path / "images/wafer ü.TIF")[32:64, 300:600]
+    )
+    np.testing.assert_array_equal(holding.examples.pixels, holding.examples.photographs > 2**15 / 65535)
+    assert read_holding(tmp_path).examples.photographs.shape == (16, 64, 64)
     with pytest.raises(InputError, match="too small to cut 80x80"):
         read_holding(tmp_path, 80)
 

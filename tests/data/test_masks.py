@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from pyfedpriv.data.masks import Masks, file_name, read_masks
+from pyfedpriv.data.candidates import Masks
+from pyfedpriv.data.masks import file_name, read_masks
 from pyfedpriv.data.sem import render
 from pyfedpriv.settings import Imaging
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyfedpriv.data.masks import tiled
+from pyfedpriv.data.candidates import tiled
 from pyfedpriv.data.tiles import Cells
 
 

@@ -9,12 +9,15 @@ import torch
 from safetensors.torch import load_file
 
 from pyfedpriv import InputError, Observer, Unmixing
-from pyfedpriv.attacks.adapted.evidence import _DRIFT, _UNSEEN_SPREAD, _Regression
+from pyfedpriv.attacks.unmixing.bank import Bank
+from pyfedpriv.attacks.unmixing.constants import RIDGE
+from pyfedpriv.attacks.unmixing.mixture import units
+from pyfedpriv.attacks.unmixing.regression import Regression, _amount
 from pyfedpriv.data.holdings import Holding
 from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.defending.cast import cast_roles
 from pyfedpriv.experiments.defending.ladder import ladder
+from pyfedpriv.experiments.defending.roles import assign_roles
 from pyfedpriv.experiments.layers import as_noise, train_clients
 from pyfedpriv.federated.runs import Run
 from pyfedpriv.federated.simulation import split_classes
@@ -43,17 +46,16 @@ def result(folder):
     return json.loads(Path(folder, "result.json").read_text())
 
 
-def test_the_regression_is_generalised_least_squares():
+def test_a_defence_s_noise_joins_the_covariance_of_generalised_least_squares():
     torch.manual_seed(0)
-    rows, added, target = torch.randn(3, 6, 40) + torch.randn(3, 1, 40), torch.rand(40), torch.randn(1, 40)
-    means, spread = rows.mean(1), (rows - rows.mean(1, keepdim=True)).flatten(0, 1)
-    variance = added + _UNSEEN_SPREAD * spread.square().mean(0) + _DRIFT * means.square().mean(0)
-    precision = torch.linalg.inv(spread.T @ spread / (18 * 3.5) + torch.diag(variance + 0.01 * variance.mean()))
-    expected = target @ precision @ means.T @ torch.linalg.inv(means @ precision @ means.T)
-    rest = target - expected @ means
-    amounts, left = _Regression(rows, added).fit(target)
-    np.testing.assert_allclose(amounts, expected, atol=1e-4)
-    np.testing.assert_allclose(left, rest @ precision @ rest.T, rtol=1e-3)
+    rows, added, change = torch.randn(3, 6, 40) + torch.randn(3, 1, 40), torch.rand(40), torch.randn(40)
+    means, spread, classes = rows.mean(1), (rows - rows.mean(1, keepdim=True)).flatten(0, 1), np.arange(18) // 6
+    rows, amount = rows.flatten(0, 1), _amount(means, change, added)
+    between = spread.T @ spread + RIDGE * torch.diag(units(rows, classes) ** 2)
+    precision = torch.linalg.inv(between / (18 * 3.5) + torch.diag(added / amount**2))  # A client has 3.5 batches.
+    expected = change / amount @ precision @ means.T @ torch.linalg.inv(means @ precision @ means.T)
+    regression = Regression(rows, Bank(None, classes, 0 * classes, images=10), rows[:0], noise=(change, added))
+    np.testing.assert_allclose(regression.fit(change)[0], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("defence", ["local-bn+topk:keep=0.05+quantise:bits=4", "noise:sigma=0.002"])
@@ -95,15 +97,15 @@ def test_pooled_rounds_narrow_the_threshold(cli, folders):
 
 def test_no_prior_is_a_client_s_mask_and_held_out_images_are_not_trained_on(cells):
     for holdings in ([], [Holding("lab", cells["metal"][:10], source="lab"), Holding("diffusion", cells["diffusion"])]):
-        cast = cast_roles(holdings, cells, None, 0)
-        parts = [*cast.priors.values(), *(each.masks for each in (*cast.training, *cast.held_out))]
+        roles = assign_roles(holdings, cells, None, 0)
+        parts = [*roles.priors.values(), *(each.examples for each in (*roles.training, *roles.held_out))]
         marks = [mark for part in parts for mark in set(part.fingerprints())]
         assert len(marks) == len(set(marks))
-        assert {each.label for each in cast.training} == set(cells)
+        assert {each.label for each in roles.training} == set(cells)
     with pytest.raises(InputError, match="nothing to tell apart"):
-        cast_roles([Holding("metal", cells["metal"])] * 2, cells, None, 0)
+        assign_roles([Holding("metal", cells["metal"])] * 2, cells, None, 0)
     with pytest.raises(InputError, match="lab matches 0"):
-        cast_roles([Holding("lab", synthetic_priors(4, 16, seed=9)["metal"], source="lab")], cells, None, 0)
+        assign_roles([Holding("lab", synthetic_priors(4, 16, seed=9)["metal"], source="lab")], cells, None, 0)
 
 
 def test_the_ladder_fits_the_model():

@@ -111,7 +111,7 @@ def test_a_client_with_its_own_images(tmp_path):
     for folder, grey in (("images", 51), ("masks", 255)):
         (tmp_path / folder).mkdir()
         Image.new("L", (8, 8), grey).save(tmp_path / folder / "a.png")
-    assert read_holding(tmp_path).images.mean() == pytest.approx(0.2)
+    assert read_holding(tmp_path).examples.photographs.mean() == pytest.approx(0.2)
     Image.new("L", (8, 8)).save(tmp_path / "images" / "b.png")
     with pytest.raises(InputError, match="b is in only one of"):
         read_holding(tmp_path)

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 
 import pyfedpriv
 from pyfedpriv import InputError, Inversion, Unmixing, make_task
-from pyfedpriv.data.masks import Masks
+from pyfedpriv.data.candidates import Masks
 from pyfedpriv.data.synthetic import synthetic_priors
 
 QUICK = Unmixing(batches=3)

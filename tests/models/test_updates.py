@@ -13,7 +13,7 @@ from torch import nn
 
 from pyfedpriv import InputError
 from pyfedpriv.core import limits
-from pyfedpriv.models.checkpoints.updates import read_update
+from pyfedpriv.federated.updates import read_update
 
 
 def build():

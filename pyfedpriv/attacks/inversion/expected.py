@@ -1,12 +1,12 @@
-"""The gradient that each class would give, from images that the observer renders from its own priors."""
+"""The gradient that each class of priors would give."""
 
 import torch
 from torch import Tensor
 
 from ...core.seeds import stream
 from ...core.update import State
-from ...data.masks import Masks
-from ...data.sem import render
+from ...data.candidates import Candidates
+from ...data.sem import renderer
 from ...settings import Imaging
 from .objective import Objective
 
@@ -14,12 +14,12 @@ _MASKS = 20
 _BATCH_PIXELS = 2**17
 
 
-def class_gradient(objective: Objective, masks: Masks, seed: int) -> State:
-    """Summed over batches of the first masks. The observer assumes the paper's imaging, whatever the client's was."""
+def class_gradient(objective: Objective, masks: Candidates, seed: int) -> State:
+    """The gradient summed over a class's first examples. Masks are rendered with the paper's imaging."""
     task, weights = objective.task, objective.weights
     total = {name: torch.zeros_like(value) for name, value in objective.target.items()}
     device, pixels = next(iter(total.values())).device, masks.pixels[:_MASKS]
-    images = torch.from_numpy(render(pixels, Imaging(), stream(seed, "expected")))[:, None].to(device) / 255
+    images = torch.from_numpy(masks[:_MASKS].images(renderer(Imaging()), stream(seed, "expected")))[:, None].to(device)
     labels = torch.from_numpy(pixels)[:, None].to(device, torch.float32)
     size = max(1, _BATCH_PIXELS // pixels[0].size)
     for image, label in zip(images.expand(-1, *task.image_shape).split(size), labels.split(size), strict=True):

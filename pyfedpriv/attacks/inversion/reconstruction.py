@@ -15,7 +15,7 @@ from ...core.progress import Progress, silent
 from ...core.seeds import torch_stream
 from ...core.task import Task
 from ...core.update import Update
-from ...data.masks import Priors
+from ...data.candidates import Priors, rendered_twins
 from ...settings import TUNED, Inversion
 from . import stopping, tuning
 from .descent import descend, starting_images
@@ -68,7 +68,8 @@ def prepare(
     image = starting_images(mask, task.image_shape, "random", seed).to(device)
     term = _checked_term(settings.term) if settings.term else None
     objective = build_objective(task, update, settings, image, torch.from_numpy(mask)[:, None].to(image), term)
-    expected = {name: class_gradient(objective, masks, seed) for name, masks in priors.items()}
+    twins = rendered_twins(priors.values())  # So that no class resembles the update merely by being real.
+    expected = {name: class_gradient(objective, twins.get(at, priors[name]), seed) for at, name in enumerate(priors)}
     resemblances = {name: resemblance(objective.target, gradient) for name, gradient in expected.items()}
     if not np.isfinite(list(resemblances.values())).all():
         raise ComputationError("The model's gradient at the starting weights is not finite. Check the checkpoints.")
@@ -131,7 +132,13 @@ def invert(
 ) -> Reconstruction:
     """`leading` guides the tuning: classes that other evidence points to, or else the one with the nearest gradient."""
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
-    inverted = {name: masks[: settings.per_class or _PER_CLASS] for name, masks in priors.items()}
+    # Only a mask with both a foreground and a background has a Dice score worth comparing.
+    usable = {
+        name: np.flatnonzero(np.ptp(own.pixels.view(np.uint8), axis=(1, 2))).tolist() for name, own in priors.items()
+    }
+    inverted = {
+        name: own[usable[name] or slice(None)][: settings.per_class or _PER_CLASS] for name, own in priors.items()
+    }
     pixels = np.concatenate([masks.pixels for masks in inverted.values()])
     masks = torch.from_numpy(pixels)[:, None].to(device, torch.float32)
     tried = []

@@ -1,49 +1,35 @@
-"""Batches rendered from the priors, and the trace that each of their images would leave in an update."""
+"""The bank: batches drawn from each class of priors, and the effect that each would have on an update."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import cv2
 import numpy as np
 
 from ...core.seeds import stream
-from ...data.masks import Masks, resampled
-from .conditions import Conditions
-from .probe import BATCH, Probe, Traces, joined
-
-FOLDS = 4
-LEAST_PRIORS = 2 * FOLDS
+from ...data.candidates import Batch, Candidates, Draw, rendered_twins, resampled
+from ...data.conditions import Conditions
+from .constants import BATCH
+from .probe import Effects, Probe, joined
 
 
 @dataclass(frozen=True)
 class Bank:
-    """`classes` and `folds` are each image's. The last class is the decoys'. No cell is in two folds."""
+    """Simulated effects, with each row's class and fold. No source of priors is in two folds.
 
-    traces: Traces
+    A row stands for `images` images. The decoys, if any, are the class after the priors'. Where only some classes
+    have real images, those have `twins`: rows rendered from their masks, under the class -1.
+    """
+
+    effects: Effects
     classes: np.ndarray
     folds: np.ndarray
-
-    @property
-    def pure(self) -> np.ndarray:
-        """Which batches hold a single class."""
-        return np.ptp(self.classes.reshape(-1, BATCH), axis=1) == 0
+    twins: list[int] = field(default_factory=list)
+    images: int = 1
 
 
-class _Source:
-    """Masks without end: one part's own by turns, or fresh tiles of its cells."""
-
-    def __init__(self, masks: Masks, generator: np.random.Generator) -> None:
-        self._masks, self._turns, self._generator = masks, cycle(masks.pixels), generator
-
-    def __call__(self, conditions: Conditions) -> np.ndarray:
-        if cells := self._masks.cells:
-            return cells.lay(1, self._masks.shape, self._generator, conditions.values()["scale"])[0]
-        return next(self._turns)
-
-
-def _decoy(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """A prior turned and bent until it is no layout. Pictures of something else then have a class to go to."""
+def _bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     height, width = mask.shape
     angle, zoom = generator.uniform(0, 2 * np.pi), generator.uniform(0.5, 1.2)
     turn = zoom * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
@@ -53,44 +39,47 @@ def _decoy(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     return resampled(mask, lambda cover: cv2.remap(cover, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
 
 
-def sketch(probe: Probe, classes: list[Masks], conditions: Conditions, seed: int) -> Bank:
-    """One batch of each class, enough to compare conditions. All conditions see the same cells."""
-    traces = []
-    for index, masks in enumerate(classes):
-        source = _Source(masks, stream(seed, "sketch", index))
-        pixels = np.stack([source(conditions) for _ in range(BATCH)])
-        traces.append(probe(conditions.pictures(pixels, stream(seed, "sketch noise", index)), pixels))
-    labels = np.arange(len(classes)).repeat(BATCH)
-    return Bank(joined(traces), labels, np.zeros_like(labels))
+def decoys(draws: list[Draw], generator: np.random.Generator) -> Draw:
+    """Priors turned and bent until they are no layouts. Pictures of something else then have a class to go to."""
+    turns = cycle(draws)
+
+    def draw(count: int, conditions: Conditions) -> Batch:
+        masks = np.stack([_bent(next(turns)(1, conditions).masks[0], generator) for _ in range(count)])
+        return Batch(conditions.fed(conditions.render(masks, generator)), masks)
+
+    return draw
 
 
-def fold_sources(
-    folds: list[list[Masks]], fold: int, generator: np.random.Generator
-) -> list[Callable[[Conditions], np.ndarray]]:
-    """Masks without end from one fold of each class, and then decoys."""
-    sources = [_Source(parts[fold], generator) for parts in folds]
-    originals = cycle(sources)
-    return [*sources, lambda conditions: _decoy(next(originals)(conditions), generator)]
+def sketch(probe: Probe, classes: list[Candidates], conditions: Conditions, seed: int) -> Bank:
+    """A bank of one batch for each class, enough to compare conditions. All conditions see the same priors."""
+    twins = rendered_twins(classes)
+    draws = [own.batches(stream(seed, "sketch", index)) for index, own in (*enumerate(classes), *twins.items())]
+    labels = np.repeat([*range(len(classes)), *[-1] * len(twins)], BATCH)
+    return Bank(joined([probe(draw(BATCH, conditions)) for draw in draws]), labels, 0 * labels, list(twins))
 
 
 def simulate(
-    probe: Probe, folds: list[list[Masks]], conditions: Conditions, batches: int, seed: int, step: Callable[[], None]
-) -> Bank:
-    """`batches` for each fold of each class, and of the decoys.
+    probe: Probe, folds: list[list[Candidates]], conditions: Conditions, batches: int, whole: bool, seed: int,
+    progress: Callable[[int, int], None],
+) -> Bank:  # fmt: skip
+    """A bank of that many batches for each fold and class, with a row for each image or for each `whole` batch.
 
-    A class's last batch is half of another class, since BatchNorm makes an image's trace depend on its company.
+    An image's effect depends on its company under BatchNorm, so a class's last batch is half of another class.
     """
-    generator, count, traces, labels = stream(seed, "bank"), len(folds), [], []
-    for fold in range(FOLDS):
-        sources = fold_sources(folds, fold, generator)
-        for own in range(count + 1):
-            plans = [[own] * BATCH] * (batches - 1)
-            if own < count:
-                plans.append([own, (own + 1 + fold % (count - 1)) % count] * (BATCH // 2))
-            for plan in plans:
-                near = conditions.jittered(generator)
-                pixels = np.stack([sources[index](near) for index in plan])
-                traces.append(probe(near.pictures(pixels, generator), pixels))
-                labels += plan
-            step()
-    return Bank(joined(traces), np.array(labels), np.arange(FOLDS).repeat(len(labels) // FOLDS))
+    generator, count, rows, labels = stream(seed, "bank"), len(folds[0]), [], []
+    for fold, classes in enumerate(folds):
+        draws, twins = [own.batches(generator) for own in classes], rendered_twins(classes)
+        plans = [
+            [(own, draw)] for own, draw in enumerate([*draws, decoys(draws, generator)]) for _ in range(batches - 1)
+        ]
+        plans += [[(-1, draw)] for twin in twins.values() for draw in [twin.batches(generator)] * (batches - 1)]
+        for own in () if whole else range(count):
+            plans.append([(index, draws[index]) for index in (own, (own + 1 + fold % (count - 1)) % count)])
+        for done, plan in enumerate(plans, fold * len(plans) + 1):
+            near, size = conditions.jittered(generator), BATCH // len(plan)
+            effects = probe(Batch(*map(np.concatenate, zip(*(draw(size, near) for _, draw in plan), strict=True))))
+            rows.append(Effects(*(part.mean(0, keepdim=True) for part in effects)) if whole else effects)
+            labels += [index for index, _ in plan for _ in range(1 if whole else size)]
+            progress(done, len(folds) * len(plans))
+    places = np.arange(len(folds)).repeat(len(labels) // len(folds))
+    return Bank(joined(rows), np.array(labels), places, list(twins), BATCH if whole else 1)

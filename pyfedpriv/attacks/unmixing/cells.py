@@ -6,19 +6,33 @@ import numpy as np
 import torch
 
 from ...core.seeds import stream
-from ...core.task import Task
 from ...core.update import Update
-from ...data.masks import Masks
+from ...data.candidates import Candidates
+from ...data.conditions import Conditions
 from .bank import Bank
-from .channels import weights_channel
-from .conditions import Conditions
-from .probe import BATCH, ENTRIES, Probe, Traces, joined
+from .constants import (
+    CELL_IMAGES,
+    CELL_RENDERS,
+    ENTRIES,
+    OTHER_IMAGES,
+    PILOT_CELLS,
+    PILOT_RENDERS,
+    SHRINKAGE,
+    WIDE_ENTRIES,
+)
+from .probe import Effects, Probe, joined
+from .regression import Regression, as_adam_moves
+from .unmixer import Fitted, Unmixer
 
-_WATCHED = 2**17  # Entries that a pilot chooses from.
-_PILOT_CELLS, _PILOT_RENDERS = 100, 4
-_RENDERS, _IMAGES = (8, 20), 3000  # Of each cell, for each round: as many as keep to that number in all.
-_OTHERS = 2 * BATCH  # Images of each other class, which the client may hold too.
-_SHRINKAGE = 2  # Of the median precision.
+
+@dataclasses.dataclass(frozen=True)
+class CellScores:
+    """For each cell of one class, its estimated part of the client's images, as a mean over rounds."""
+
+    label: str
+    masks: Candidates
+    scores: np.ndarray
+    rounds: int
 
 
 def _midway(update: Update) -> Update:
@@ -27,39 +41,38 @@ def _midway(update: Update) -> Update:
     return dataclasses.replace(update, before=update.before | halves)
 
 
-def _rendered(probe: Probe, pixels: np.ndarray, conditions: Conditions, generator: np.random.Generator) -> Traces:
-    """In the order given, though each cell is seen in changing company."""
-    order = generator.permutation(len(pixels))
-    traces = probe(conditions.pictures(pixels[order], generator), pixels[order])
-    return Traces(traces.weights[order.argsort()], traces.statistics[:, :0])
+def _effects(probe: Probe, cells: Candidates, conditions: Conditions, generator: np.random.Generator) -> Effects:
+    """The cells' effects in the order given, though each is seen in changing company."""
+    order = generator.permutation(len(cells))
+    weights, statistics = probe(cells[order.tolist()].batches(generator)(len(cells), conditions))
+    return Effects(weights[order.argsort()], statistics[:, :0])
 
 
-def cell_weights(
-    task: Task, update: Update, cells: Masks, others: list[Masks], conditions: Conditions, adaptive: bool, seed: int,
-    device: torch.device, memory: float | None,
-) -> np.ndarray:  # fmt: skip
-    """Each cell's part of the update, from the entries in which cells differ most for their noise."""
-    seen = update if adaptive else _midway(update)
-    probe = Probe(task, seen, device, memory, _WATCHED)
-    generator = stream(seed, "single cells", probe.start.numpy(force=True))  # So that rounds average its noise away.
-    few = cells.pixels[:_PILOT_CELLS]
-    pilot = torch.stack([_rendered(probe, few, conditions, generator).weights for _ in range(_PILOT_RENDERS)])
+def cell_weights(unmixer: Unmixer, update: Update, label: str, fitted: Fitted) -> np.ndarray:
+    """Each cell's part of an update, from the entries in which cells differ most for their noise."""
+    others, conditions = dict(zip(unmixer.names, unmixer.classes, strict=True)), fitted.conditions
+    cells, seen = others.pop(label), update if fitted.adam else _midway(update)
+    probe = Probe(unmixer.task, seen, unmixer.probe.device, unmixer.settings.inversion.memory, WIDE_ENTRIES)
+    generator = stream(unmixer.seed, "single cells", probe.start.numpy(force=True))  # Fresh noise for each round.
+    few = cells[:PILOT_CELLS]
+    pilot = torch.stack([_effects(probe, few, conditions, generator).weights for _ in range(PILOT_RENDERS)])
     contrast = pilot.mean(0).var(0) / pilot.var(0).mean(0).clamp_min(1e-30)
     probe.narrow(contrast.argsort(descending=True)[:ENTRIES])
     del pilot
 
-    renders = int(np.clip(_IMAGES // len(cells), *_RENDERS))
-    groups = [cells.pixels] * renders + [masks.pixels[np.arange(_OTHERS) % len(masks)] for masks in others]
-    clients = np.arange(len(others) + 1).repeat([renders * len(cells)] + [_OTHERS] * len(others))
+    renders = int(np.clip(CELL_IMAGES // len(cells), *CELL_RENDERS))
+    groups = [cells] * renders + [own[[i % len(own) for i in range(OTHER_IMAGES)]] for own in others.values()]
+    clients = np.arange(len(others) + 1).repeat([renders * len(cells)] + [OTHER_IMAGES] * len(others))
     classes = np.where(clients, clients + len(cells) - 1, np.arange(len(clients)) % len(cells))
-    traces = joined([_rendered(probe, pixels, conditions, generator) for pixels in groups])
-    channel = weights_channel(Bank(traces, classes, np.zeros_like(classes)), probe.start, adaptive, clients)
-    return _parts(channel.fit(probe.read(seen).weights)[0], channel.mixture.covariance, len(cells))
+    bank = Bank(joined([_effects(probe, group, conditions, generator) for group in groups]), classes, 0 * classes)
+    rows = as_adam_moves(bank, clients) if fitted.adam else bank.effects.weights
+    regression = Regression(rows, bank, probe.start[None])
+    return _parts(regression.fit(probe.read(seen).weights)[0], regression.mixture.covariance, len(cells))
 
 
 def _parts(amounts: np.ndarray, covariance: np.ndarray, cells: int) -> np.ndarray:
     """Cells that are hard to tell apart are drawn towards their common mean."""
     own, covariance = amounts[:cells], covariance[:cells, :cells]
-    pull = _SHRINKAGE / max(np.median(np.linalg.eigvalsh(covariance)), 1e-30)
+    pull = SHRINKAGE / max(np.median(np.linalg.eigvalsh(covariance)), 1e-30)
     shrunk = np.linalg.solve(np.eye(cells) + pull * covariance, own - own.mean()) + own.mean()
     return shrunk / max(abs(amounts.sum()), 1e-30)

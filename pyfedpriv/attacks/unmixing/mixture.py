@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_RIDGE = 0.03  # Of one image's squared length.
-_FLOOR = 0.1  # Of the median deviation: entries that hardly vary are not trusted without limit.
+from .constants import LEAST_DEVIATION, RIDGE
 
 
 def class_means(rows: Tensor, classes: np.ndarray) -> Tensor:
@@ -14,26 +13,30 @@ def class_means(rows: Tensor, classes: np.ndarray) -> Tensor:
 
 
 def units(rows: Tensor, classes: np.ndarray) -> Tensor:
-    """What to divide each column by, so that an image lies about 1 from its class's mean."""
+    """What to divide each column by, so that a row lies about 1 from its class's mean."""
     deviation = (rows - class_means(rows, classes)[classes]).square().mean(0).sqrt()
-    deviation = deviation + _FLOOR * deviation[deviation > 0].median().nan_to_num(1)
+    deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
     return deviation * len(deviation) ** 0.5
 
 
 class Mixture:
-    """`rows` are images' traces in `units`. `free` rows may take any weight, and count towards no class."""
+    """The fit of targets by the means of the classes of `rows`, which are simulated effects in `units`.
+
+    The error's covariance is that of the rows about their class's mean, plus a ridge. `free` rows may take any
+    weight, and count towards no class.
+    """
 
     def __init__(self, rows: Tensor, classes: np.ndarray, free: Tensor) -> None:
         means = class_means(rows, classes)
         self._spread, self._terms, self._classes = rows - means[classes], torch.cat([means, free]), len(means)
         gram = (self._spread @ self._spread.T).double()
-        self._factor = torch.linalg.cholesky(gram + _RIDGE * torch.eye(len(gram), device=gram.device))
+        self._factor = torch.linalg.cholesky(gram + RIDGE * torch.eye(len(gram), device=gram.device))
         self._left = self._unexplained(self._terms)
         self._inverse = torch.linalg.pinv(self._left @ self._terms.double().T, hermitian=True)
 
     @property
     def covariance(self) -> np.ndarray:
-        """Of the amounts, up to a factor."""
+        """The covariance of the amounts, up to a factor."""
         return self._inverse[: self._classes, : self._classes].numpy(force=True)
 
     def _unexplained(self, rows: Tensor) -> Tensor:

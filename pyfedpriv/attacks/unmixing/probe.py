@@ -1,104 +1,36 @@
 """What each image of a batch adds to an update: to a sample of the weights, and to BatchNorm's running statistics."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.grad import conv2d_weight
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from ...core.errors import ComputationError, InputError
 from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import State, Update
+from ...data.candidates import Batch
+from ...defences import Defence
 from ..inversion.objective import observed_task
-
-BATCH = 10
-ENTRIES = 2**14  # Three times as many gave the same shares.
-_CHANNELS = 32  # Of each layer's inputs and outputs. Memory and time then hardly grow with the model's width.
+from .constants import BATCH, ENTRIES
+from .gradients import ImageGradients, corner
 
 
-class Traces(NamedTuple):
-    """A row for each image, or one update's values in the same columns."""
+class Effects(NamedTuple):
+    """Effects on the watched weights and statistics: a row for each image, or one update's values in those columns.
+
+    `weights` are gradients, so an update's are before less after. `statistics` are relative to the running ones.
+    """
 
     weights: Tensor
     statistics: Tensor
 
 
-def joined(parts: list[Traces]) -> Traces:
-    return Traces(*map(torch.cat, zip(*parts, strict=True)))
-
-
-def _convolution(fine: Tensor, coarse: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """Each image's weight gradient, as one convolution in which every image is a group."""
-    count, groups, kernel = len(fine), fine.shape[1] // weight.shape[1], weight.shape[2:]
-    if groups == 1:
-        fine, coarse = fine[:, :_CHANNELS], coarse[:, :_CHANNELS]
-    if isinstance(padding, str):
-        reach = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
-        fine, padding = functional.pad(fine, [int(r + end) // 2 for r in reach[::-1] for end in (0, 1)]), 0
-    shape = (count * coarse.shape[1], fine.shape[1] // groups, *kernel)
-    found = conv2d_weight(
-        fine.flatten(0, 1)[None], shape, coarse.flatten(0, 1)[None], stride, padding, dilation, count * groups
-    )
-    return found.unflatten(0, (count, -1))[:, :_CHANNELS, :_CHANNELS]
-
-
-def _conv2d(
-    gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
-    return _convolution(input, gradient, weight, stride, padding, dilation)
-
-
-def _conv_transpose2d(
-    gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
-    output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
-) -> Tensor:  # fmt: skip
-    return _convolution(gradient, input, weight, stride, padding, dilation)
-
-
-def _linear(gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-    return torch.einsum("n...o,n...i->noi", gradient[..., :_CHANNELS], input[..., :_CHANNELS])
-
-
-_RULES: dict[Any, Callable[..., Tensor]] = {
-    functional.conv2d: _conv2d,
-    functional.conv_transpose2d: _conv_transpose2d,
-    functional.linear: _linear,
-}
-
-
-def _corner(weight: Tensor) -> Tensor:
-    return weight[:_CHANNELS, :_CHANNELS].flatten()
-
-
-class _Tap(TorchFunctionMode):
-    """Collects each image's part of the gradients of the named weights. The model itself runs unchanged."""
-
-    def __init__(self, names: dict[int, str], images: int) -> None:
-        super().__init__()
-        self._names, self._images = names, images
-        self.gradients: State = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func in _RULES and len(args) > 1 and id(args[1]) in self._names and len(output) == self._images:
-            if not output.requires_grad:  # The backward pass ends here, and computes no shared weight gradient.
-                output = output + output.new_zeros((), requires_grad=True)
-            rule = partial(_RULES[func], **(kwargs or {}))
-            output.register_hook(partial(self._collect, rule, [args[0].detach(), *args[1:]]))
-        return output
-
-    def _collect(self, rule: Callable[..., Tensor], arguments: list[Any], gradient: Tensor) -> None:
-        name = self._names[id(arguments[1])]
-        self.gradients[name] = rule(gradient, *arguments).flatten(1) + self.gradients.get(name, 0)
-        arguments.clear()
+def joined(parts: list[Effects]) -> Effects:
+    return Effects(*map(torch.cat, zip(*parts, strict=True)))
 
 
 class Probe:
@@ -140,13 +72,15 @@ class Probe:
         # Besides what torch saves, the taps keep each layer's input, and the backward pass needs room.
         budget = memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if image.is_cuda else 1e9
         self.batch = int(np.clip(budget // (1.5 * sum(saved.values()) / len(image) + 1), 2, BATCH))
-        self._columns = _sampled(found, entries)
+        self._columns = _chosen_columns(found, entries)
         # The first normalisation sees the images' own brightness and contrast, and the later ones their shapes.
         self._norms = list(self._moments)[1:]
-        self.start = self._entries(update.before)
+        self._keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
+        self._defence = Defence.parse(update.defence)
+        self.start, self.running = self.sampled(update.before)
 
     def narrow(self, entries: Tensor) -> None:
-        """From now on, watch only these columns of the traces."""
+        """From now on, watch only these columns."""
         kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
         parts = kept.split([len(columns) for columns in self._columns.values()])
         self._columns = {name: own[part] for (name, own), part in zip(self._columns.items(), parts, strict=True)}
@@ -161,27 +95,33 @@ class Probe:
 
     def _gradients(self, images: Tensor, labels: Tensor) -> State:
         with torch.enable_grad():
-            with _Tap(self._names, len(images)) as tap:
+            with ImageGradients(self._names, len(images)) as tap:
                 logits = self.task.logits(images)
             if logits.requires_grad:
                 (self.task.loss(logits, labels) * len(images)).backward()
         return tap.gradients
 
-    def __call__(self, images: np.ndarray, masks: np.ndarray) -> Traces:
-        """For grey images and their masks. They go through the model in batches, in the order given."""
-        inputs, labels = (torch.from_numpy(value)[:, None].to(self.device, torch.float32) for value in (images, masks))
-        rows, parts = [], min(-(-len(images) // self.batch), len(images) // 2)
+    def __call__(self, batch: Batch) -> Effects:
+        """The effects of each image. They go through the model together, in the order given."""
+        inputs, labels = (torch.from_numpy(value)[:, None].to(self.device, torch.float32) for value in batch)
+        rows, parts = [], min(-(-len(inputs) // self.batch), len(inputs) // 2)
         for image, label in zip(inputs.tensor_split(parts), labels.tensor_split(parts), strict=True):
             found = self._gradients(image.expand(-1, *self.task.image_shape), label)
             weights = torch.cat([found[name][:, columns] for name, columns in self._columns.items()], 1)
-            rows.append(Traces(weights, torch.cat([weights[:, :0], *map(self._moments.__getitem__, self._norms)], 1)))
-        traces = joined(rows)
-        if not traces.weights.isfinite().all():
+            rows.append(Effects(weights, torch.cat([weights[:, :0], *map(self._moments.__getitem__, self._norms)], 1)))
+        weights, statistics = joined(rows)
+        if not weights.isfinite().all():
             raise ComputationError("The model's gradient at the starting weights is not finite. Check the checkpoints.")
-        return traces
+        for step in self._defence.steps:
+            weights = step.simulate(weights)
+        return Effects(weights, statistics - self.running)
 
-    def _entries(self, state: State) -> Tensor:
-        return torch.cat([_corner(state[name]).to(self.device).float()[at] for name, at in self._columns.items()])
+    def sampled(self, state: State) -> Effects:
+        """A whole state's values in the watched columns."""
+        weights = torch.cat([corner(state[name]).to(self.device).float()[at] for name, at in self._columns.items()])
+        return Effects(
+            weights, torch.cat([weights[:0], *(state[key].to(weights) for _, key in self._keys if key in state)])
+        )
 
     def steps(self, update: Update) -> int | None:
         """How many batches the client ran, if BatchNorm's counter tells."""
@@ -189,20 +129,24 @@ class Probe:
         counts = {round(float(update.sent[key] - update.before[key])) for key in keys if key in update.sent}
         return min(counts) if counts and min(counts) > 0 else None
 
-    def read(self, update: Update) -> Traces:
-        """The fall of the weights, and the mean of the client's batch statistics. Those may be empty."""
-        fall, steps = self.start - self._entries(update.sent), self.steps(update)
-        keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
-        statistics = [fall[:0]]
-        if steps and all(key in update.sent and not update.sent[key].equal(update.before[key]) for _, key in keys):
-            for name, key in keys:
-                momentum, count = self._momenta[name], float(update.before[f"{name}.num_batches_tracked"])
-                kept = count / (count + steps) if momentum is None else (1 - momentum) ** steps
-                statistics.append((update.sent[key].float() - kept * update.before[key].float()).to(fall) / (1 - kept))
-        return Traces(fall, torch.cat(statistics))
+    def read(self, update: Update) -> Effects:
+        """An update's effects. With the count of steps, its statistics are the mean of the client's batches.
+
+        Where a defence keeps that count back, they are an unknown multiple of the mean. Otherwise they are left out.
+        """
+        sent, steps = self.sampled(update.before | update.sent), self.steps(update) or 0
+        weights, statistics = self.start - sent.weights, sent.statistics - self.running
+        moved = all(key in update.sent and not update.sent[key].equal(update.before[key]) for _, key in self._keys)
+        if not moved or not (steps or self._defence.keeps_counters):
+            return Effects(weights, statistics[:0])
+        parts = statistics.split([update.before[key].numel() for _, key in self._keys]) if steps else ()
+        for (name, _), part in zip(self._keys, parts, strict=False):  # Undo the moving average.
+            momentum, count = self._momenta[name], float(update.before[f"{name}.num_batches_tracked"])
+            part /= 1 - (count / (count + steps) if momentum is None else (1 - momentum) ** steps)
+        return Effects(weights, statistics)
 
 
-def _sampled(gradients: State, entries: int) -> State:
+def _chosen_columns(gradients: State, entries: int) -> State:
     """Columns of each layer, as many from each as its size allows."""
     columns = {}
     for done, (name, rows) in enumerate(sorted(gradients.items(), key=lambda item: item[1].shape[1])):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...settings.defences import NONE
+from ...defences import NONE
 
 FORMAT = 1
 HELD_BELOW = 0.65

@@ -10,24 +10,24 @@ from torch import nn
 from ...attacks.inversion.dice import dice
 from ...core.errors import ComputationError, InputError
 from ...core.seeds import stream, torch_stream
+from ...defences import NONE
 from ...federated.local import use_own_statistics
 from ...federated.loop import Federation
 from ...federated.simulation import fresh_client, simulate
 from ...settings import Simulation, Trial
-from ...settings.defences import NONE, LocalStatistics
-from .cast import Cast
+from .roles import Roles
 from .trials import Trials
 
 FORMAT = 1
 
 
 @torch.no_grad()
-def _quality(federation: Federation, cast: Cast, settings: Simulation, device: torch.device) -> dict[str, float]:
+def _quality(federation: Federation, roles: Roles, settings: Simulation, device: torch.device) -> dict[str, float]:
     """The mean Dice on the clients' held-out images, and that of marking every pixel."""
     task, scores, size = federation.task, [], settings.training.batch_size
-    for index, (own, holding) in enumerate(zip(federation.clients, cast.held_out, strict=True)):
+    for index, (own, holding) in enumerate(zip(federation.clients, roles.held_out, strict=True)):
         task.model.load_state_dict(federation.state)
-        if federation.payload.defence.find(LocalStatistics):
+        if federation.payload.defence.keeps_statistics:
             use_own_statistics(task, own, size)
         task.model.eval()
         test = fresh_client(holding, settings, stream(federation.seed, "scoring", index), device)
@@ -38,7 +38,7 @@ def _quality(federation: Federation, cast: Cast, settings: Simulation, device: t
 
 
 def try_defence(
-    cast: Cast, settings: Trial, model: nn.Module | None, seed: int, device: torch.device
+    roles: Roles, settings: Trial, model: nn.Module | None, seed: int, device: torch.device
 ) -> dict[str, Any]:
     """A point's `result.json`. A training that diverges under a defence is a finding, and no error."""
     simulation, moments = settings.simulation, []
@@ -51,14 +51,14 @@ def try_defence(
     }
     try:
         trained = simulate(
-            cast.training, simulation, lambda update: None, rounds=(), model=model, seed=seed, device=device,
+            roles.training, simulation, lambda update: None, rounds=(), model=model, seed=seed, device=device,
             progress=lambda *_: moments.append(time.perf_counter()),
         )  # fmt: skip
         federation = trained.federation
         result |= {"round_seconds": float(np.median(np.diff(moments))), "bytes": federation.payload.bytes_sent()}
         with torch_stream(seed, "trials"):
-            result |= {"privacy": trained.privacy} | _quality(federation, cast, simulation, device)
-            return result | Trials(federation, cast, settings, device).run()
+            result |= {"privacy": trained.privacy} | _quality(federation, roles, simulation, device)
+            return result | Trials(federation, roles, settings, device).run()
     except ComputationError as error:
         if not simulation.training.defence:
             raise

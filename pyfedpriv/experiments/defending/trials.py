@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...attacks.adapted.checkpoint import Adapted
-from ...attacks.adapted.shadows import changes_entries
-from ...attacks.unmixing.checkpoint import Checkpoint
+from ...attacks.unmixing.unmixer import Unmixer
 from ...audit.auc import Auc, auc_of
 from ...audit.verdicts import judge
 from ...core.seeds import stream
@@ -22,8 +20,7 @@ from ...core.update import Update, rounded_like
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
 from ...settings import Attack, Trial
-from ...settings.defences import Noise, PrivateSgd, Quantise, SecureMean
-from .cast import Cast
+from .roles import Roles
 
 SIZES = (2, 5, 20, 50)
 _GROUP = 24
@@ -59,24 +56,24 @@ class _Scores:
 
 
 class Trials:
-    def __init__(self, federation: Federation, cast: Cast, settings: Trial, device: torch.device) -> None:
-        self._federation, self._cast, self._settings, self._device = federation, cast, settings, device
-        self._defence, self._labels = federation.payload.defence, sorted({each.label for each in cast.training})
+    def __init__(self, federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> None:
+        self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
+        self._defence, self._labels = federation.payload.defence, sorted({each.label for each in roles.training})
         self._generator = stream(federation.seed, "trials")
         # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
         self._join(0)
         bare = federation.trained(0, federation.training.updated({"defence": None}))
         lesson = Update(federation.state, bare)
-        self._plain = Checkpoint(federation.task, lesson, cast.priors, Attack(), federation.seed, device)
-        self._fitted = self._plain.fit_conditions(lesson)
+        self._plain = Unmixer(federation.task, lesson, roles.priors, Attack(), federation.seed, device)
+        self._fitted = self._plain.fit(lesson)[0]
         self._adapted = None
-        if changes_entries(self._defence):
+        if self._defence.changes_entries:
             declared = dataclasses.replace(lesson, defence=federation.training.defence)
-            self._adapted = Adapted(self._plain, declared, *self._fitted)
+            self._adapted = Unmixer(federation.task, declared, roles.priors, Attack(), federation.seed, device)
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
-        holding = self._cast.training[number % len(self._cast.training)]
+        holding = self._roles.training[number % len(self._roles.training)]
         self._federation.clients = [fresh_client(holding, self._settings.simulation, self._generator, self._device)]
         self._federation.round += 1
         return holding.label
@@ -86,7 +83,7 @@ class Trials:
         federation, label, updates = self._federation, self._join(number), []
         own = federation.trained(0, federation.training)
         for turn in range(pool):
-            if turn and self._defence.find(PrivateSgd):
+            if turn and self._defence.trains:
                 federation.round += 1
                 own = federation.trained(0, federation.training)
             sent = federation.defended(own, turn)
@@ -95,17 +92,23 @@ class Trials:
 
     def _shares(self, update: Update) -> np.ndarray:
         """The plain attack. Its shares are not cut off at 0 and 1 here, or small ones would tie."""
-        readings, _ = self._plain.readings(update, *self._fitted)
-        weights = self._plain.calibrated(readings, self._fitted[1]).weights
-        return np.sum([weights[one.channel] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
+        readings = self._plain.readings(update, self._fitted)
+        weights = self._plain.calibrated(readings, self._fitted.adam).weights
+        return np.sum([weights[one.evidence] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
+
+    def _likelihoods(self, unmixer: Unmixer, updates: Sequence[Update]) -> np.ndarray:
+        """The adapted attack on the mean of some updates: how much likelier each class is than the others."""
+        sent = rounded_like(plain_mean((each.sent for each in updates), [1] * len(updates)), updates[0].sent)
+        mean = dataclasses.replace(updates[0], sent=sent, clients=updates[0].clients * len(updates))
+        return np.sum([own.contrasts(seen) for _, own, seen in unmixer.regressions(mean, self._fitted)], 0)
 
     def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
         """`known` are the same updates as an adapted observer has them, a round each."""
         plain = self._shares(public)
         if self._adapted is None:
             return {"plain": plain, "adapted": plain if known[0] is public else self._shares(known[0])}
-        pooled = {"pooled": self._adapted.scores(known)} if len(known) > 1 else {}
-        return {"plain": plain, "adapted": self._adapted.scores(known[:1]), **pooled}
+        pooled = {"pooled": self._likelihoods(self._adapted, known)} if len(known) > 1 else {}
+        return {"plain": plain, "adapted": self._likelihoods(self._adapted, known[:1]), **pooled}
 
     def _mean(self, members: Sequence[_Subject], turn: int) -> Update:
         updates, state = [member.updates[turn] for member in members], self._federation.state
@@ -138,14 +141,13 @@ class Trials:
 
     def run(self) -> dict[str, Any]:
         """Subjects come in groups, from which their company in a secure mean is drawn."""
-        clients, secure = len(self._cast.training), bool(self._defence.find(SecureMean))
+        clients, secure = len(self._roles.training), self._defence.secure
         by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
-        random = any(map(self._defence.find, (Noise, Quantise, PrivateSgd)))
         per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
         done, verdicts = 0, Counter[str]()
         for numbers in np.array_split(np.arange(total), max(1, total // per_group)):
             # Pooling DP-SGD means training again, so the first group shows whether that is needed.
-            pool = self._settings.pool if random and (done or not self._defence.find(PrivateSgd)) else 1
+            pool = self._settings.pool if self._defence.random and (done or not self._defence.trains) else 1
             group = [self._subject(int(number), pool) for number in numbers]
             for subject in group:
                 for size, scores in by_size.items() if secure else ():
@@ -157,7 +159,11 @@ class Trials:
                         )
                 if self._adapted and not (secure or done):
                     called = {
-                        k for k, v in judge(self._adapted.unmix(subject.updates[0])).classes.items() if v == "present"
+                        k
+                        for k, v in judge(
+                            self._adapted.unmix(subject.updates[0], fit=(self._fitted, False))
+                        ).classes.items()
+                        if v == "present"
                     }
                     verdicts.update(audits=1, right=subject.label in called, wrong=bool(called - {subject.label}))
             done += len(group)

@@ -9,14 +9,16 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ...attacks.unmixing.checkpoint import check_priors
+from ...attacks.unmixing.requirements import check_priors
 from ...audit.observer import attack
 from ...audit.result import Result
 from ...core.errors import InputError
 from ...core.seeds import digest
 from ...core.update import Update
-from ...data.masks import Priors, highest_label, read_priors
+from ...data.candidates import Priors, Tiles, highest_label
+from ...data.masks import read_priors
 from ...data.tiles import cells_bytes
+from ...defences import Defence
 from ...experiments.layers import as_noise, attack_client, check_client, train_clients
 from ...federated.runs import Run
 from ...federated.simulation import split_classes
@@ -25,7 +27,6 @@ from ...models.checking import check_segmenter
 from ...models.tasks import task_for
 from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
-from ...settings.defences import Defence, SecureMean
 from ...settings.interface import names_code
 from .base import Input, Job, Plan, Reader, resolved, with_code
 
@@ -34,8 +35,10 @@ _BEFORE = "before"
 
 def read_priors_input(folder: Path) -> Input:
     priors = read_priors(folder)
-    parts = [digest(name, masks.names, masks.pixels) for name, masks in priors.items()]
-    return Input(priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if masks.cells)))
+    parts = [digest(name, masks.names, *masks.arrays()) for name, masks in priors.items()]
+    return Input(
+        priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if isinstance(masks, Tiles)))
+    )
 
 
 def _read_update(
@@ -165,7 +168,7 @@ class AttackJob(Job):
                 {name.removeprefix(who): value for name, value in sorted(tensors.items()) if name.startswith(who)}
                 for who in (f"{_BEFORE}/", f"{client}/")
             )
-            secure = Defence.parse(values["defence"]).find(SecureMean)
+            secure = Defence.parse(values["defence"]).secure
             clients = tuple(range(len(priors))) if secure else (client,)
             update = Update(before, sent, values["rounds"], clients, values["defence"])
             network, interface = settings.simulation.network, settings.simulation.interface

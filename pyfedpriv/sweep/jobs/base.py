@@ -9,6 +9,7 @@ import torch
 
 from ...core.errors import InputError
 from ...core.seeds import digest
+from ...defences import tidied
 from ...settings import PRESETS, Interface, Settings
 from ...settings.base import SPELLINGS
 from ...settings.interface import names_code
@@ -101,8 +102,9 @@ class Job:
         cls.defaults = cls.defaults | {other: None for other, ours in SPELLINGS.items() if ours in cls.defaults}
 
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
-        """The values, with None for each `false` that unsets a setting, since TOML has no null."""
-        return {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
+        """The values in the form that points are filed under. TOML has no null, so false stands for it."""
+        values = {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
+        return values | ({"defence": tidied(values["defence"])} if isinstance(values.get("defence"), str) else {})
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         """Check one point's values and read its inputs, before any work."""

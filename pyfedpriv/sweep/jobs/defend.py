@@ -12,13 +12,12 @@ from ...core.outputs import json_bytes
 from ...core.seeds import digest
 from ...core.update import State, checkpoint_bytes
 from ...data.holdings import read_holding
-from ...experiments.defending.cast import Cast, cast_roles
+from ...defences import Defence
+from ...experiments.defending.roles import Roles, assign_roles
 from ...experiments.defending.study import try_defence
-from ...federated.defences import check_defence
 from ...models import build_segmenter, load_model
 from ...models.checkpoints.matching import load_state
 from ...settings import Network, Trial
-from ...settings.defences import Defence
 from .attack import check_model, read_priors_input
 from .base import Input, Job, Plan, Reader, with_code
 
@@ -27,7 +26,7 @@ _INPUTS = dict.fromkeys(["priors", "clients", "model", "weights"])
 
 def _read_client(folder: Path, size: int | tuple[int, ...]) -> Input:
     holding = read_holding(folder, size)
-    return Input(holding, digest(holding.label, holding.masks.pixels, holding.images))
+    return Input(holding, digest(holding.label, *(*holding.examples.arrays(), None)[:2]))
 
 
 def _build(values: dict[str, Any], reference: str | None, weights: State | None = None) -> nn.Module:
@@ -42,7 +41,7 @@ class DefendJob(Job):
     defaults = Trial().flat() | _INPUTS
     headlines = ("dice", "plain", "adapted", "pooled")
 
-    def prepare(self, values: dict[str, Any], reader: Reader) -> tuple[Plan, Cast, nn.Module]:
+    def prepare(self, values: dict[str, Any], reader: Reader) -> tuple[Plan, Roles, nn.Module]:
         settings, given = Trial().updated(values), values
         values = self.defaults | values | settings.flat()
         if values["model"] and (names := [name for name in Network().flat() if name in given]):
@@ -67,16 +66,16 @@ class DefendJob(Job):
         if values["weights"]:
             inputs["weights"] = reader.once((values["weights"], reference, settings.simulation.network), read_weights)
 
-        def check() -> tuple[Cast, nn.Module]:
-            cast = cast_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
+        def check() -> tuple[Roles, nn.Module]:
+            roles = assign_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
             model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
-            check_model(model, cast.priors, reader.interface(values))
-            return cast, model
+            check_model(model, roles.priors, reader.interface(values))
+            return roles, model
 
         key = (*(each.digest for each in inputs.values()), settings.simulation.network, values["size"], values["seed"])
-        cast, model = reader.once((*key, settings.simulation.interface), check)
-        check_defence(Defence.parse(values["defence"]), model)
-        return Plan(values, inputs), cast, model
+        roles, model = reader.once((*key, settings.simulation.interface), check)
+        Defence.parse(values["defence"]).check(model)
+        return Plan(values, inputs), roles, model
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         return self.prepare(values, reader)[0]
@@ -84,9 +83,9 @@ class DefendJob(Job):
     def run(
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
     ) -> dict[str, bytes]:
-        cast = cast_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
+        roles = assign_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
         model = _build(values, inputs.get("model"), inputs.get("weights"))
-        result = try_defence(cast, Trial().updated(with_code(values, inputs)), model, values["seed"], device)
+        result = try_defence(roles, Trial().updated(with_code(values, inputs)), model, values["seed"], device)
         result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss")}
         return {"result.json": json_bytes(result)}
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from pyfedpriv import InputError, Task, apply_defence
-from pyfedpriv.federated.defences import Payload
+from pyfedpriv.defences import Defence, spec
+from pyfedpriv.defences.payload import Payload
 from pyfedpriv.federated.local import Client, train_locally
-from pyfedpriv.settings import Training, defences
-from pyfedpriv.settings.defences import Defence
+from pyfedpriv.settings import Training
 
 MODELS = """
 from torch import nn
@@ -81,7 +81,7 @@ def test_a_bad_defence_is_refused_before_anything_is_read(cli, command, typed, s
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
-    monkeypatch.setattr(defences, "find_spec", lambda name: None)
+    monkeypatch.setattr(spec, "find_spec", lambda name: None)
     cli.fails(
         "train", "--defence", "dpsgd", "--out", "out", saying="'.[opacus]'` in pyfedpriv's folder, or choose from"
     )
@@ -172,6 +172,24 @@ def test_a_private_step_is_the_mean_of_clipped_gradients_plus_noise():
         assert noise.std().item() == pytest.approx(sigma * 22 / 6, rel=0.06)
 
 
+def test_dpsgd_moves_each_weight_as_plain_adam_does_in_any_memory_layout():
+    pytest.importorskip("opacus")
+    torch.manual_seed(0)
+    start, client = nn.Conv2d(6, 8, 3), Client(torch.randn(4, 6, 5, 5) * 30, torch.randn(4, 8, 3, 3))
+    moves = []
+    for defence in (None, "dpsgd:sigma=0.01,clip=30"):
+        task = Task(copy.deepcopy(start).to(memory_format=torch.channels_last), (6, 5, 5), nn.functional.l1_loss)
+        training = Training(algorithm="fedsgd", optimiser="adam", defence=defence)
+        train_locally(task, client, training, np.random.default_rng(0))
+        moves.append((task.model.weight - start.weight).flatten())
+    assert torch.cosine_similarity(*moves, dim=0) > 0.8
+
+
+def test_a_state_that_was_not_copied_is_refused(round):
+    with pytest.raises(InputError, match="copy the first"):
+        apply_defence("local-bn", round[0], round[2], round[2])
+
+
 @pytest.fixture
 def train(cli):
     Path("models.py").write_text(MODELS)
@@ -183,9 +201,9 @@ def test_epsilon_is_opacus_s_for_the_steps_really_taken(cli, train, monkeypatch)
     """Each client has 240 images, so batches of 100 make 3 steps an epoch, each on a third of them. It explores for
     1 epoch, and then trains 2 rounds of 2: 15 steps."""
     opacus = pytest.importorskip("opacus")
-    batches, step = [], opacus.optimizers.DPOptimizer.step
+    batches, step = [], opacus.optimizers.DPOptimizer.pre_step
     monkeypatch.setattr(
-        opacus.optimizers.DPOptimizer, "step", lambda self: (batches.append(len(self.grad_samples[0])), step(self))
+        opacus.optimizers.DPOptimizer, "pre_step", lambda self: (batches.append(len(self.grad_samples[0])), step(self))
     )
     flags = "--algorithm", "fedlex", "--batch-size", 100, "--rounds", 2, "--epochs", 2, "--defence", "dpsgd:sigma=1.5"
     done = cli(*train("plain"), *flags)

@@ -1,4 +1,4 @@
-"""Who has which cells: the clients, their held-out images, and the observer."""
+"""Who has which examples: the clients, their held-out images, and the observer."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ...attacks.unmixing.checkpoint import check_priors
+from ...attacks.unmixing.requirements import check_priors
 from ...audit.metrics import held_classes
 from ...core.errors import InputError
 from ...core.seeds import stream
 from ...core.update import listing
+from ...data.candidates import Priors, Tiles
 from ...data.holdings import Holding
-from ...data.masks import Priors, require_one_size
+from ...data.images import require_one_size
 from ...federated.truth import Held
 from ...settings import Attack
 
@@ -21,8 +22,11 @@ _HELD_OUT = 0.2
 
 
 @dataclass(frozen=True)
-class Cast:
-    """Each holding's label is its class among the priors, and no prior is a mask that a client has."""
+class Roles:
+    """The observer's priors, and each client's examples to train on and to be scored on.
+
+    Each holding's label is its class among the priors, and no prior is an example that a client has.
+    """
 
     priors: Priors
     training: list[Holding]
@@ -30,13 +34,11 @@ class Cast:
 
 
 def _part(holding: Holding, chosen: Sequence[int] | np.ndarray) -> Holding:
-    indices = sorted(map(int, chosen))
-    images = None if holding.images is None else holding.images[indices]
-    return dataclasses.replace(holding, masks=holding.masks[indices], images=images)
+    return dataclasses.replace(holding, examples=holding.examples[sorted(map(int, chosen))])
 
 
 def _labelled(holding: Holding, priors: Priors) -> Holding:
-    classes = held_classes([Held([holding.label], [], holding.masks.fingerprints(), None)], priors)
+    classes = held_classes([Held([holding.label], [], holding.examples.fingerprints(), None)], priors)
     if len(classes) != 1:
         raise InputError(
             f"To score the attack, each client needs one class, and {holding.source} matches {len(classes)}. "
@@ -46,24 +48,29 @@ def _labelled(holding: Holding, priors: Priors) -> Holding:
 
 
 def _apart(holdings: list[Holding], priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
-    """The observer gives up the clients' cells. Where that is over half of a class, the two sides halve it."""
+    """The observer gives up the clients' examples. Where that is over half of a class, the two sides halve it."""
     priors = dict(priors)
     for name, masks in priors.items():
-        held = {mark for holding in holdings for mark in holding.masks.fingerprints()}
-        free = [index for index, mark in enumerate(masks.fingerprints()) if mark not in held]
-        if len(free) == len(masks) or (2 * len(free) >= len(masks) and not masks.cells):
+        held, tiled = (
+            {mark for holding in holdings for mark in holding.examples.fingerprints()},
+            isinstance(masks, Tiles),
+        )
+        sources = masks.sources() if masks.real else masks.fingerprints()  # A real image is given up whole.
+        taken = {source for source, mark in zip(sources, masks.fingerprints(), strict=True) if mark in held}
+        free = [index for index, source in enumerate(sources) if source not in taken]
+        if len(free) == len(masks) or (2 * len(free) >= len(masks) and not tiled):
             priors[name] = masks[free]
             continue
         tiles, priors[name] = masks.dealt(2, seed, "split")
-        known = set((masks if masks.cells else priors[name]).fingerprints())
+        known = set((masks if tiled else priors[name]).fingerprints())
         for index, holding in enumerate(holdings):
-            kept = [at for at, mark in enumerate(holding.masks.fingerprints()) if mark not in known]
-            relaid = masks.cells and not kept and holding.images is None
-            holdings[index] = dataclasses.replace(holding, masks=tiles) if relaid else _part(holding, kept)
+            kept = [at for at, mark in enumerate(holding.examples.fingerprints()) if mark not in known]
+            relaid = tiled and not kept and not holding.examples.real
+            holdings[index] = dataclasses.replace(holding, examples=tiles) if relaid else _part(holding, kept)
     return holdings, priors
 
 
-def cast_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, seed: int) -> Cast:
+def assign_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, seed: int) -> Roles:
     """Without holdings, there is a client for each class."""
     given = holdings or [Holding(name, masks, source=name) for name, masks in priors.items()]
     labelled = [_labelled(holding, priors) for holding in given]
@@ -76,14 +83,14 @@ def cast_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, se
     check_priors(priors, Attack(method="unmix"))
     training, held_out = [], []
     for index, holding in enumerate(labelled):
-        if len(holding.masks) < 3:
+        if len(holding.examples) < 3:
             raise InputError(
-                f"{holding.source} has {len(holding.masks)} masks that are not priors, and needs 3. Add more."
+                f"{holding.source} has {len(holding.examples)} masks that are not priors, and needs 3. Add more."
             )
-        order = stream(seed, "held out", index).permutation(len(holding.masks))
+        order = stream(seed, "held out", index).permutation(len(holding.examples))
         cut = max(1, round(_HELD_OUT * len(order)))
         held_out.append(_part(holding, order[:cut]))
         training.append(_part(holding, order[cut:]))
-    shapes = {Path(str(h.source)): (h.masks[:1].resized(size) if h.images is None else h.masks).shape for h in training}
+    shapes = {Path(str(h.source)): h.examples[:1].resized(size).shape for h in training}
     require_one_size({Path("the priors"): next(iter(priors.values())).shape} | shapes)
-    return Cast(priors, training, held_out)
+    return Roles(priors, training, held_out)

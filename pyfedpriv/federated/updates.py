@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ...core.apart import plain_torch
-from ...core.errors import InputError
-from ...core.update import State, Update
-from ...settings.defences import tidied
-from .matching import Weights, load_state
+from ..core.apart import plain_torch
+from ..core.errors import InputError
+from ..core.update import State, Update
+from ..defences import tidied
+from ..models.checkpoints.matching import Weights, load_state
 
 _COUNTER = "num_batches_tracked"
 

@@ -1,1 +1,0 @@
-"""Unmixing by an observer who knows the defence."""

@@ -1,0 +1,37 @@
+"""What the priors must offer before an attack starts."""
+
+from ...core import limits
+from ...core.errors import InputError
+from ...core.update import listing
+from ...data.candidates import Priors, Tiles
+from ...settings import Attack
+from .constants import LEAST_PRIORS
+
+
+def check_priors(priors: Priors, settings: Attack, simulated: bool = False) -> None:
+    """Refuse priors that are too few to calibrate a verdict. A `simulated` federation gives half to its clients."""
+    if len(priors) < 2:
+        raise InputError("The attack compares classes of priors. Give at least two.")
+    halves = (1 + simulated) * (settings.method != "inversion")
+    for name, own in priors.items():
+        counts = {"cells" if isinstance(own, Tiles) else "priors": own.distinct, "images": own.most_parts}
+        for (unit, found), needed in zip(counts.items(), (LEAST_PRIORS * halves, 2 * own.real * halves), strict=True):
+            if found < needed:
+                raise InputError(
+                    f"The class {name} has {found} distinct {unit}, and needs {needed} to calibrate a verdict"
+                    f"{', as a simulation takes half' * simulated}. Add {needed - found} more, or use "
+                    "--method inversion."
+                )
+    if (label := settings.unmixing.single_cells) is None:
+        return
+    if simulated:
+        raise InputError(
+            "single_cells needs an update from a run or from checkpoints: a simulated client holds no prior."
+        )
+    if label not in priors:
+        raise InputError(f"single_cells names {label!r}, which is no class. Choose from: {listing(priors, 20)}.")
+    if isinstance(priors[label], Tiles) or priors[label].distinct > limits.SINGLE_CELLS:
+        raise InputError(
+            f"single_cells needs a class of at most {limits.SINGLE_CELLS:,} masks that each show one cell, and {label} "
+            f"has {len(priors[label]):,} {priors[label].kind}. Draw it without --nm-per-pixel, or with --limit."
+        )

@@ -1,0 +1,53 @@
+"""A search for the conditions under which the priors explain an update best."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from itertools import product
+
+from ...data.conditions import REACH, Conditions
+from ...data.sem import LEVELS
+from .constants import WORTH_A_STEP, WORTH_LEAVING
+
+_GREYS = (-1.0, -0.5, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5)  # Tried for each further label of a label map.
+
+
+def starts(labels: int = 1) -> list[Conditions]:
+    """Where the search may start: raw and standardised input, in each polarity. The first is the paper's."""
+    return [
+        Conditions(inverted, brightness=brightness, contrast=contrast, levels=LEVELS[2 : labels + 1])
+        for (brightness, contrast), inverted in product([(0, 0), (-5, 2)], [False, True])
+    ]
+
+
+def search(unexplained: Callable[[Conditions], float], axes: Collection[str], labels: int = 1) -> Conditions:
+    """From the best start, walk along one axis after another while that leaves less unexplained."""
+    best = usual = starts(labels)[0]
+
+    def improve(candidates: Sequence[Conditions]) -> bool:
+        nonlocal best
+        found = min(candidates, key=unexplained, default=best)
+        if better := unexplained(found) < WORTH_A_STEP * unexplained(best):
+            best = found
+        return better
+
+    def along(axis: str, steps: Sequence[int]) -> list[Conditions]:
+        (low, high), here = REACH[axis], getattr(best, axis)
+        return [replace(best, **{axis: here + step}) for step in steps if low <= here + step <= high]
+
+    def with_best_greys(point: Conditions) -> Conditions:
+        for at in range(labels - 1):
+            tries = (replace(point, levels=(*point.levels[:at], level, *point.levels[at + 1 :])) for level in _GREYS)
+            point = min(tries, key=unexplained)
+        return point
+
+    def sweep() -> bool:
+        return any([improve(along(axis, (-1, 1))) for axis in axes] + [improve([with_best_greys(best)])])
+
+    improve(list(map(with_best_greys, starts(labels))))  # With the wrong greys, the wrong polarity can fit better.
+    if (
+        "scale" in axes
+    ):  # One class at the wrong scale can resemble another, so the nearest dip need not be the deepest.
+        improve(along("scale", (-3, -2, -1, 1, 2, 3)))
+    while sweep() or improve([replace(best, inverted=not best.inverted)]):
+        pass
+    return best if unexplained(best) < WORTH_LEAVING * unexplained(usual) else usual

@@ -1,0 +1,158 @@
+"""Unmixing the updates that start from one set of weights. They share everything that is simulated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+
+import numpy as np
+import torch
+
+from ...core.progress import Progress, silent
+from ...core.seeds import digest
+from ...core.task import Task
+from ...core.update import Update
+from ...data.candidates import Priors, highest_label
+from ...data.conditions import REACH, Conditions
+from ...defences import Defence
+from ...defences.payload import Payload
+from ...settings import Attack
+from .bank import Bank, simulate, sketch
+from .calibration import Calibrated, Estimate, Reading, calibrate, pooled
+from .constants import ENTRIES, FOLDS, GOOD_FIT, WIDE_ENTRIES
+from .probe import Effects, Probe
+from .regression import Regression, as_adam_moves, looks_like_adam
+from .search import search, starts
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What the observer makes of a client: how its images look, and whether its optimiser is like Adam."""
+
+    conditions: Conditions
+    adam: bool
+
+
+@dataclass(frozen=True)
+class Unmixed:
+    """The evidence that unmixing gives on one update, or on several `rounds` of a client.
+
+    `distance` is how far the weights moved, over their length. `residual` is the part of the update that no mixture
+    explains. An `uphill` update raises the loss.
+    """
+
+    classes: list[str]
+    calibrated: Calibrated
+    fitted: Fitted
+    steps: int | None
+    distance: float
+    residual: float
+    defence: str | None
+    rounds: int
+    uphill: bool
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        return dict(sorted(zip(self.classes, self.calibrated.estimates, strict=True)))
+
+
+class Unmixer:
+    """Unmixes the updates that it `serves`. A declared defence acts on what is simulated, and adds to the error."""
+
+    def __init__(
+        self, task: Task, update: Update, priors: Priors, settings: Attack, seed: int, device: torch.device
+    ) -> None:
+        self.task, self.settings, self.seed = task, settings, seed
+        self._moved, self._payload = update.moved(task.model), Payload(task.model, Defence.parse(update.defence))
+        self._defended = self._payload.defence.changes_entries
+        self.probe = Probe(task, update, device, settings.inversion.memory, WIDE_ENTRIES if self._defended else ENTRIES)
+        self._progress: Progress = silent
+        # In an order that their names have no part in.
+        self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
+        self.classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
+        self._axes = [axis for axis in REACH if any(axis in own.axes for own in self.classes)]
+        self._labels = highest_label(self.classes)
+        count = min(FOLDS, *(own.most_parts for own in self.classes))
+        self._folds = list(map(list, zip(*(own.dealt(count, seed, "folds") for own in self.classes), strict=True)))
+        # A sketch takes 0.7 MB for each class, or 5 against a defence. A bank and its regression take 13 each.
+        self._sketch = lru_cache(max(16, (48 if self._defended else 384) // len(priors)))(self._new_sketch)
+        self._bank = lru_cache(1)(self._new_bank)
+        self._undefended = lru_cache(max(1, 32 // (len(priors) + 1)))(partial(self._new_regressions, None))
+
+    def serves(self, update: Update) -> bool:
+        """Whether the update starts from these weights, moves the same ones, and declares the same defence."""
+        own = self.probe.task.model.state_dict()
+        same = all(value.equal(update.before[name].to(value)) for name, value in own.items())
+        return (
+            same
+            and self.probe.sampled(update.before).statistics.equal(self.probe.running)
+            and (update.moved(self.task.model), Defence.parse(update.defence)) == (self._moved, self._payload.defence)
+        )
+
+    def _new_sketch(self, conditions: Conditions) -> Bank:
+        return sketch(self.probe, self.classes, conditions, self.seed)
+
+    def _new_bank(self, conditions: Conditions) -> Bank:
+        """Against a defence each update needs a regression of its own, which rows of whole batches keep quick."""
+        batches = self.settings.unmixing.batches * FOLDS // len(self._folds) + self._defended
+        progress = partial(self._progress, "Simulating updates")
+        return simulate(self.probe, self._folds, conditions, batches, self._defended, self.seed, progress)
+
+    def _noise(self, update: Update) -> tuple[Effects, Effects] | None:
+        """The update's effects, and the variance that its defence added to each."""
+        return (self.probe.read(update), self.probe.sampled(self._payload.variance(update))) if self._defended else None
+
+    def _on_weights(self, bank: Bank, adam: bool, noise: tuple[Effects, Effects] | None) -> Regression:
+        """The starting weights are a free row, which takes up weight decay. Under Adam all entries stand out alike."""
+        rows, own = as_adam_moves(bank) if adam else bank.effects.weights, noise and (noise[0][0], noise[1][0])
+        return Regression(rows, bank, self.probe.start[None], noise=own, most=None if adam else ENTRIES)
+
+    def _new_regressions(self, noise: tuple[Effects, Effects] | None, fitted: Fitted) -> list[Regression]:
+        bank = self._bank(fitted.conditions) if noise else self._new_bank(fitted.conditions)
+        rows, found = bank.effects.statistics, [self._on_weights(bank, fitted.adam, noise)]
+        if rows.numel() and (not noise or len(noise[0].statistics)):
+            own, is_mean = noise and (noise[0][1], noise[1][1]), not self._payload.defence.keeps_counters
+            found.append(Regression(rows, bank, rows[:0], is_mean=is_mean, noise=own))
+        return found
+
+    def regressions(self, update: Update, fitted: Fitted) -> list[tuple[str, Regression, torch.Tensor]]:
+        """For each kind of evidence that the update holds: its name, its regression, and the update's effects."""
+        found = self._new_regressions(noise, fitted) if (noise := self._noise(update)) else self._undefended(fitted)
+        return [each for each in zip(Effects._fields, found, self.probe.read(update), strict=False) if len(each[2])]
+
+    def fit(self, update: Update) -> tuple[Fitted, bool]:
+        """The client that explains the update best, and whether the update's negative is explained better still."""
+        change, noise = self.probe.read(update).weights, self._noise(update)
+        gradients = torch.cat([self._sketch(start).effects.weights for start in starts(self._labels)])
+        adam = looks_like_adam(change, gradients, self._defended)
+
+        @cache
+        def unexplained(conditions: Conditions, sign: int = 1) -> float:
+            return self._on_weights(self._sketch(conditions), adam, noise).unexplained(sign * change)
+
+        best = search(unexplained, self._axes, self._labels)
+        backwards = (unexplained(start, -1) for start in starts(self._labels))
+        uphill = not self.probe.steps(update) and min(backwards) < min(GOOD_FIT, unexplained(best))
+        return Fitted(best, adam), uphill
+
+    def readings(self, update: Update, fitted: Fitted) -> list[Reading]:
+        return [Reading(name, *own.fit(seen), *own.validation) for name, own, seen in self.regressions(update, fitted)]
+
+    def calibrated(self, readings: list[Reading], adam: bool) -> Calibrated:
+        rate = self.settings.unmixing.false_alarms
+        return calibrate(readings, rate, self.seed, adam=adam, tiles="scale" in self._axes, defended=self._defended)
+
+    def unmix(
+        self, update: Update, earlier: Sequence[list[Reading]] = (), fit: tuple[Fitted, bool] | None = None,
+        progress: Progress = silent,
+    ) -> Unmixed:  # fmt: skip
+        """Unmix an update, pooled with the readings of the client's `earlier` rounds. `fit` saves fitting it again."""
+        self._progress = progress
+        fitted, uphill = fit or self.fit(update)
+        calibrated = self.calibrated(pooled([self.readings(update, fitted), *earlier]), fitted.adam)
+        (_, regression, change), noise = self.regressions(update, fitted)[0], self._noise(update)
+        moved = np.sqrt(max(0.0, float(change.double().square().sum() - (1.05 * noise[1][0].sum() if noise else 0))))
+        distance, steps = float(moved / self.probe.start.norm().clamp_min(1e-30)), self.probe.steps(update)
+        return Unmixed(
+            self.names, calibrated, fitted, steps, distance, regression.unexplained(change), update.defence,
+            1 + len(earlier), uphill,
+        )  # fmt: skip

@@ -1,0 +1,207 @@
+"""Candidates: the examples of one class, of whatever kind, as the attacks and the simulated clients draw on them.
+
+A new kind subclasses `Candidates`, and `masks.read_priors` learns to read it. No attack needs to change.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from typing import Any, ClassVar, NamedTuple, Self
+
+import cv2
+import numpy as np
+
+from ..core.errors import InputError
+from ..core.seeds import digest, stream
+from .conditions import Conditions
+from .sem import Renderer
+from .tiles import Cells
+
+_PIECE = re.compile(r"(.+)#[-\d_]+")  # A piece is named after its source, as in 07#12.
+
+
+class Batch(NamedTuple):
+    """Grey images as the model takes them, and their masks. Both are (count, height, width)."""
+
+    images: np.ndarray
+    masks: np.ndarray
+
+
+Draw = Callable[[int, Conditions], Batch]
+"""Gives the next batch of that many examples, as they look under those conditions."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Named examples of one size. `pixels` are their masks, which are boolean or maps of labels."""
+
+    names: tuple[str, ...]
+    pixels: np.ndarray
+    kind: ClassVar[str]
+    real: ClassVar[bool] = False  # Whether the images come from a microscope.
+    axes: ClassVar[tuple[str, ...]] = ("noise", "blur", "brightness", "contrast")  # The conditions that matter.
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, indices: list[int] | slice) -> Self:
+        names = self.names[indices] if isinstance(indices, slice) else tuple(self.names[i] for i in indices)
+        return dataclasses.replace(self, names=names, pixels=self.pixels[indices])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pixels.shape[1:]
+
+    def images(self, render: Renderer, generator: np.random.Generator) -> np.ndarray:
+        """An image in 0..1 for each mask. Kinds that have none of their own use the renderer."""
+        return render(self.pixels, generator)
+
+    def batches(self, generator: np.random.Generator) -> Draw:
+        """Batches without end, of these examples by turns."""
+        turns = cycle(range(len(self)))
+
+        def draw(count: int, conditions: Conditions) -> Batch:
+            chosen = self[list(islice(turns, count))]
+            return Batch(conditions.fed(chosen.images(conditions.render, generator)), chosen.pixels)
+
+        return draw
+
+    def resized(self, size: int | None) -> Self:
+        if size is None or self.shape == (size, size):
+            return self
+        shrink = partial(cv2.resize, dsize=(size, size), interpolation=cv2.INTER_AREA)
+        return dataclasses.replace(self, pixels=np.stack([resampled(mask, shrink) for mask in self.pixels]))
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """All that they hold, with a row for each."""
+        return (self.pixels,)
+
+    def fingerprints(self) -> list[str]:
+        """Short hashes that recognise an example under any name."""
+        return [digest(mask)[:16] for mask in self.pixels]
+
+    @property
+    def distinct(self) -> int:
+        return len(set(self.fingerprints()))
+
+    def sources(self) -> list[str]:
+        """The image or design that each was cut from. Pieces of a class's only design count as separate sources."""
+        found = [match[1] if (match := _PIECE.fullmatch(name)) else None for name in self.names]
+        if len(set(found)) == 1 and not self.real:
+            return self.fingerprints()
+        return [source or own for source, own in zip(found, self.fingerprints(), strict=True)]
+
+    @property
+    def most_parts(self) -> int:
+        """Into how many parts they can be dealt."""
+        return min(self.distinct, len(set(self.sources())))
+
+    def shuffled(self, seed: int, purpose: str) -> Self:
+        """The distinct ones, in an order that depends on their pixels and not on their names."""
+        first = {digest(seed, purpose, *(part[i] for part in self.arrays())): i for i in reversed(range(len(self)))}
+        return self[[first[key] for key in sorted(first)]]
+
+    def dealt(self, parts: int, seed: int, purpose: str) -> list[Self]:
+        """Parts that share no source, with nearly equal numbers of sources, the smaller ones first."""
+        shuffled = self.shuffled(seed, purpose)
+        sources = shuffled.sources()
+        hands = _hands(list(dict.fromkeys(sources)), parts)
+        return [shuffled[[i for i, source in enumerate(sources) if source in hand]] for hand in map(set, hands)]
+
+
+class Masks(Candidates):
+    """Masks of single cells or of pieces of a design. Their images are rendered."""
+
+    kind = "masks"
+
+
+@dataclass(frozen=True)
+class Tiles(Candidates):
+    """Masks of cells placed in rows, together with those `cells`, from which fresh tiles are laid."""
+
+    cells: Cells
+    kind, axes = "tiles", ("scale", *Candidates.axes)
+
+    def batches(self, generator: np.random.Generator) -> Draw:
+        def draw(count: int, conditions: Conditions) -> Batch:
+            masks = self.cells.lay(count, self.shape, generator, conditions.values()["scale"])
+            return Batch(conditions.fed(conditions.render(masks, generator)), masks)
+
+        return draw
+
+    @property
+    def distinct(self) -> int:
+        return len(self.cells)
+
+    @property
+    def most_parts(self) -> int:
+        return len(self.cells)
+
+    def dealt(self, parts: int, seed: int, purpose: str) -> list["Tiles"]:
+        """Every tile shows several cells, so the cells are dealt, and each part gets tiles of its own."""
+        count, generator = -(-len(self) // parts), stream(seed, purpose, "tiles")
+        return [tiled(hand, count, self.shape, generator) for hand in _hands(self.cells.shuffled(seed, purpose), parts)]
+
+
+@dataclass(frozen=True)
+class Pairs(Candidates):
+    """Real images in 0..1 with their masks, usually pieces cut from larger ones."""
+
+    photographs: np.ndarray
+    kind, real, axes = "real pairs", True, ("brightness", "contrast")
+
+    def __getitem__(self, indices: list[int] | slice) -> Self:
+        return dataclasses.replace(super().__getitem__(indices), photographs=self.photographs[indices])
+
+    def images(self, render: Renderer, generator: np.random.Generator) -> np.ndarray:
+        return self.photographs
+
+    def resized(self, size: int | None) -> Self:
+        """Shrinking would change their scale, so they are cut to size when they are read."""
+        return self
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.pixels, self.photographs
+
+    def fingerprints(self) -> list[str]:
+        """A nearly uniform mask occurs in any class, so its image stands for it."""
+        plain = np.abs((self.pixels > 0).mean((1, 2)) - 0.5) > 0.4
+        return [digest((self.photographs if is_plain else self.pixels)[i])[:16] for i, is_plain in enumerate(plain)]
+
+
+Priors = dict[str, Candidates]
+"""Candidates by class, in the alphabetical order of the classes."""
+
+
+def _hands(items: Any, parts: int) -> list[Any]:
+    return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
+
+
+def tiled(cells: Cells, count: int, shape: tuple[int, ...], generator: np.random.Generator) -> Tiles:
+    return Tiles(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, shape, generator), cells)
+
+
+def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """A mask after `move` has interpolated it. A pixel takes the label that covers most of it, the higher at a tie."""
+    top = int(mask.max())
+    covers = [move((mask == label).astype(np.float32)) for label in range(top, 0, -1)] or [move(np.float32(1) * mask)]
+    return (max(top, 1) - np.argmax([*covers, 1 - np.sum(covers, 0)], 0)).astype(mask.dtype)
+
+
+def require_priors(priors: object) -> None:
+    if not isinstance(priors, Mapping) or not priors or not all(isinstance(own, Candidates) for own in priors.values()):
+        raise InputError("priors must hold masks by class. Read their folder with read_priors.")
+
+
+def highest_label(groups: Iterable[Candidates]) -> int:
+    return max(int(own.pixels.max(initial=1)) for own in groups)
+
+
+def rendered_twins(classes: Iterable[Candidates]) -> dict[int, Masks]:
+    """Where only some classes have real images: for the place of each such class, its masks alone."""
+    classes = list(classes)
+    twins = {index: Masks(own.names, own.pixels) for index, own in enumerate(classes) if own.real}
+    return twins if len(twins) < len(classes) else {}

@@ -1,0 +1,8 @@
+"""What a client can do to protect its update. Each defence is one `Step`, in a file of its own.
+
+A new one subclasses `Step` and joins `KINDS` in `spec.py`. The steps load without torch, since `--help` lists them.
+"""
+
+from .spec import CHOICES, NONE, Defence, tidied
+
+__all__ = ["CHOICES", "NONE", "Defence", "tidied"]

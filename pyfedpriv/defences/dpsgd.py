@@ -1,0 +1,115 @@
+"""DP-SGD, with Opacus's optimiser and accountant."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import InputError
+from ..settings import Training
+from ..settings.base import setting
+from .step import Step
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn, optim
+
+    from ..core.task import Task
+    from .payload import Payload
+
+PROTECTS = (
+    "Epsilon bounds what the updates tell about any one image of a client. It does not hide which class a client "
+    "holds, since all its images share that."
+)
+_MEDIAN_SQUARE = 0.455  # Of a standard normal variable.
+
+
+def _schedule(samples: int, training: Training) -> tuple[float, int]:
+    """The chance that a step sees an image, and the steps in a round."""
+    steps = -(-samples // training.batch_size)
+    return (1.0, 1) if training.algorithm == "fedsgd" else (1 / steps, steps * training.epochs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateSgd(Step):
+    name, stage, extra = "dpsgd", 0, "opacus"
+    changes_entries = random = trains = True
+    sigma: float = setting(1.0, "The noise multiplier.", low=0.01, high=1e6)
+    clip: float = setting(1.0, "Each image's gradient is shortened to this length.", above=0)
+    delta: float = setting(1e-5, "The delta that epsilon is stated for.", above=0, high=0.5)
+
+    def described(self) -> str:
+        return f"train with DP-SGD at a noise multiplier of {self.sigma:g}"
+
+    def strengths(self, length: Callable[[], float], model: "nn.Module") -> list[str]:
+        return [f"dpsgd:sigma={sigma}" for sigma in (1, 10, 30)]
+
+    def check(self, model: "nn.Module") -> None:
+        from .payload import batch_norms
+
+        tracking = [name for name, module in model.named_modules() if getattr(module, "track_running_stats", False)]
+        if layers := [*batch_norms(model), *tracking]:
+            raise InputError(
+                f"dpsgd cannot protect this model: its layer {layers[0]} mixes or records the images of a batch, as "
+                "BatchNorm does. Use GroupNorm: --norm group for the built-in segmenter, or opacus.validators."
+                "ModuleValidator.fix for your own. Or choose another defence."
+            )
+
+    def train(
+        self, task: "Task", images: "Tensor", labels: "Tensor", optimiser: "optim.Optimizer", training: Training,
+        generator: "np.random.Generator",
+    ) -> Iterator[None]:  # fmt: skip
+        """Batches are Poisson samples, as the accountant assumes, and an empty one still gets noise.
+
+        Gradients are taken one image at a time. The guarantee needs every parameter of any model, where the
+        attack's faster `Probe` reads only samples of some layers.
+        """
+        import torch
+        from opacus.optimizers import DPOptimizer
+
+        chance, steps = _schedule(len(images), training)
+        size = chance * len(images)
+        noisy = DPOptimizer(optimiser, noise_multiplier=self.sigma, max_grad_norm=self.clip, expected_batch_size=size)
+        for _ in range(steps):
+            (batch,) = (generator.random(len(images)) < chance).nonzero()
+            for value in noisy.params:
+                value.grad_sample = value.new_zeros(len(batch), *value.shape)
+            for row, index in enumerate(batch.tolist()):
+                loss = task.loss(task.logits(images[index, None]), labels[index, None])
+                gradients = torch.autograd.grad(loss, noisy.params, materialize_grads=True)
+                for value, gradient in zip(noisy.params, gradients, strict=True):
+                    value.grad_sample[row] = gradient
+            noisy.pre_step()
+            for value in noisy.params:  # A fused optimiser pairs entries by their place in memory.
+                value.grad = torch.empty_like(value).copy_(value.grad)
+            optimiser.step()
+            noisy.zero_grad(set_to_none=True)
+            yield
+
+    def privacy(self, samples: Sequence[int], *ways: tuple[Training, Any]) -> dict[str, Any]:
+        """The worst client's epsilon. Each way of training comes with how often each client trained so."""
+        from opacus.accountants import RDPAccountant
+
+        def history_of(client: int) -> Iterator[tuple[float, float, int]]:
+            for training, rounds in ways:
+                chance, steps = _schedule(samples[client], training)
+                if rounds[client]:
+                    yield self.sigma, chance, steps * int(rounds[client])
+
+        accountant, found = RDPAccountant(), []
+        with warnings.catch_warnings(action="ignore"):  # That other orders might give a smaller epsilon.
+            for history in {tuple(history_of(client)) for client in range(len(samples))}:
+                accountant.history = list(history)
+                found.append(float(accountant.get_epsilon(self.delta)))
+        return {"epsilon": max(found), "delta": self.delta, "protects": PROTECTS}
+
+    def simulate(self, gradients: "Tensor") -> "Tensor":
+        return gradients * (self.clip / gradients.norm(dim=1, keepdim=True)).clamp(max=1)
+
+    def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> float:
+        """It depends on the rate, which the observer lacks. But most entries hold nothing else, so it shows."""
+        return float(sent[: payload.trained].square().median()) / _MEDIAN_SQUARE
+
+
+def privacy_text(spent: dict[str, Any]) -> str:
+    return f"DP-SGD spent epsilon {spent['epsilon']:.3g} at delta {spent['delta']:g}, over all rounds. {PROTECTS}"

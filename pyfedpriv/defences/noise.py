@@ -1,0 +1,43 @@
+"""Gaussian noise on the finished update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..settings.base import setting
+from .step import Encoding, RandomBytes, Step
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from .payload import Payload
+
+LADDER = (0.03, 0.1, 0.3, 1)  # Of the length of a first update, which depends on the model and its optimiser.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise(Step):
+    name, changes_entries, random = "noise", True, True
+    keeps_counters = True  # Noise cannot cover a whole number, and BatchNorm's counter tells how much data there is.
+    sigma: float = setting(0.01, "Deviation of the noise on each entry.", low=0, high=1e6)
+    clip: float | None = setting(None, "The update is first shortened to this length.", above=0)
+
+    def described(self) -> str:
+        shorten = f"shorten the update to {self.clip:g} and " if self.clip else ""
+        return f"{shorten}add noise of {self.sigma:g} to every value"
+
+    def strengths(self, length: Callable[[], float], model: "nn.Module | None") -> list[str]:
+        # Running statistics move far more than weights, so they would take up all of a clipped update.
+        tracking = model and any(getattr(module, "track_running_stats", False) for module in model.modules())
+        return [f"noise:sigma={factor * length():.1g}{'' if tracking else f',clip={length():g}'}" for factor in LADDER]
+
+    def apply(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
+        if self.clip and (length := float(change.double().norm())) > self.clip:
+            change = change * (self.clip / length)
+        return change + (self.sigma * payload.normal(change, random)).to(change.dtype)
+
+    def encoded(self, encoding: Encoding, payload: "Payload") -> Encoding:
+        return Encoding(payload.trained) if self.sigma else encoding
+
+    def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> float:
+        return self.sigma**2 / clients

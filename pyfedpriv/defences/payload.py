@@ -1,0 +1,111 @@
+"""What a client sends under a defence."""
+
+import math
+import ssl
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..core.errors import InputError
+from ..core.update import State, Update, check_state
+from .spec import Defence
+from .step import Encoding, RandomBytes
+
+
+def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+
+
+class Payload:
+    """A client's update as one vector of changes: trained parameters first, and then buffers.
+
+    A tied tensor is in it once. Frozen parameters are not, nor are statistics that stay local.
+    """
+
+    def __init__(self, model: nn.Module, defence: Defence) -> None:
+        self.defence, state = defence, model.state_dict(keep_vars=True)
+        first: dict[int, str] = {}
+        self._aliases = {name: first.setdefault(id(value), name) for name, value in state.items()}
+        local = batch_norms(model).values() if defence.keeps_statistics else ()
+        withheld = {id(value) for module in local for value in module.buffers()}
+        buffers = [
+            name for key, name in first.items() if not isinstance(state[name], nn.Parameter) and key not in withheld
+        ]
+        self.parameters = [name for name in first.values() if state[name].requires_grad]
+        floats = [name for name in buffers if state[name].is_floating_point()]
+        self._counters = [] if defence.keeps_counters else [name for name in buffers if name not in floats]
+        self.sizes = {name: state[name].numel() for name in (*self.parameters, *floats)}
+        self.trained = sum(self.sizes[name] for name in self.parameters)
+
+    @staticmethod
+    def uniform(like: Tensor, random: RandomBytes) -> Tensor:
+        """Random numbers strictly between 0 and 1, in float64."""
+        bits = np.frombuffer(random(8 * like.numel()), np.uint64) >> 12
+        return torch.from_numpy((bits + 0.5) / 2.0**52).view(like.shape).to(like.device)
+
+    def normal(self, like: Tensor, random: RandomBytes) -> Tensor:
+        return torch.special.ndtri(self.uniform(like, random))
+
+    def change(self, before: State, after: State) -> Tensor:
+        """The vector from `before` to `after`: in float32, or in float64 for a model that has any."""
+        changes = [after[name].double() - before[name].to(after[name].device, torch.float64) for name in self.sizes]
+        wide = any(after[name].dtype == torch.float64 for name in self.sizes)
+        return torch.cat([change.flatten() for change in changes]).to(torch.float64 if wide else torch.float32)
+
+    def split(self, change: Tensor) -> State:
+        """Each tensor's part of such a vector, as a flat view."""
+        return dict(zip(self.sizes, change.split(list(self.sizes.values())), strict=True))
+
+    def defended(self, before: State, after: State, random: RandomBytes) -> State:
+        """The state that the client sends in place of `after`."""
+        sent = dict(after)
+        if any(step.changes_entries and not step.trains for step in self.defence.steps):
+            change = self.change(before, after)
+            for step in self.defence.steps:
+                change = step.apply(change, self, random)
+            for name, part in self.split(change).items():
+                sent[name] = (before[name].to(part.device) + part.view(before[name].shape)).to(after[name].dtype)
+                if name.rpartition(".")[2] == "running_var":
+                    sent[name].clamp_(min=0)
+        return self.completed(before, sent)
+
+    def completed(self, before: State, sent: State) -> State:
+        """A whole state, in which whatever is not sent keeps its value from before."""
+        going = {*self.sizes, *self._counters}
+        return {name: (sent if own in going else before)[own] for name, own in self._aliases.items()}
+
+    def variance(self, update: Update) -> State:
+        """For an observer: the variance of the error that the defence left in each entry of an update."""
+        sent, clients = self.change(update.before, update.before | update.sent), max(len(update.clients), 1)
+        total = sum((step.variance(sent, self, clients) for step in self.defence.steps), torch.zeros_like(sent))
+        parts = self.split(torch.as_tensor(total))
+        return {name: parts[own].view(update.before[name].shape) for name, own in self._aliases.items() if own in parts}
+
+    def bytes_sent(self) -> int:
+        """For one client and round, in the plainest encoding: 32-bit floats, and 32-bit places for sparse entries."""
+        others, encoding = sum(self.sizes.values()) - self.trained + len(self._counters), Encoding(self.trained)
+        for step in self.defence.steps:
+            encoding = step.encoded(encoding, self)
+        entries, bits, scales, share_bytes = encoding
+        plain = math.ceil(min(entries * (bits + 32), self.trained * bits) / 8) + 4 * (others + scales)
+        return share_bytes * (self.trained + others) or plain
+
+
+def apply_defence(defence: str, model: nn.Module, before: State, after: State) -> State:
+    """The state to send in place of `after`, which `model` reached from `before` in one round.
+
+    Its random numbers come from OpenSSL, and no seed repeats them.
+    """
+    parsed = Defence.parse(defence)
+    if parsed.trains or parsed.secure:
+        raise InputError(
+            "dpsgd changes the training and secure the averaging, so neither applies to a finished update. "
+            "Train with Opacus, or deploy `pyfedpriv mpc`."
+        )
+    parsed.check(model)
+    check_state(after, model.state_dict(), "after")
+    Update(before, after).check(model)
+    with torch.no_grad():
+        return {name: v.clone() for name, v in Payload(model, parsed).defended(before, after, ssl.RAND_bytes).items()}
