@@ -9,7 +9,7 @@ from pyfedpriv.attacks.inversion import fused
 from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
 
 
-@pytest.fixture(params=["kernels", "attacks.cpu"])
+@pytest.fixture(params=["kernels", "attacks.inversion.cpu"])
 def place(request, monkeypatch):
     if request.param == "kernels":
         pytest.importorskip("triton", reason="Triton exists only for Linux")

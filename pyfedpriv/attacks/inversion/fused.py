@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def _kernels(operation: str, tensor: Tensor) -> ModuleType:
-    return import_module(f"pyfedpriv.{'kernels' if tensor.is_cuda else 'attacks.cpu'}.{operation}")
+    return import_module(f"pyfedpriv.{'kernels' if tensor.is_cuda else 'attacks.inversion.cpu'}.{operation}")
 
 
 def add_total_variation(images: Tensor, gradient: Tensor, weight: float) -> Tensor:
