@@ -14,6 +14,7 @@ CHECKPOINT_BYTES = 2**34  # One checkpoint, unpacked.
 LAYOUT_BYTES = 2**30  # A cell library, unpacked.
 DESIGN_BYTES = 2**32  # A placed design, unpacked.
 DESIGN_ENTRIES = 50_000_000  # Shapes and placements that a design stores. Its flattened size has no limit.
+DESIGN_DEPTH = 256  # Of references.
 CORNERS_PER_PIECE = 5_000_000  # On one layer, in one piece of a design.
 PIECES_ACROSS = 10**9  # Along one side of a design.
 DATA_BYTES = 2**33  # A labelled data set, unpacked.

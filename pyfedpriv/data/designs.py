@@ -16,7 +16,7 @@ from .raster import label_map
 # The search of a design ends after this many blank or repeated windows in a row, or this many corners in them.
 # Either takes some seconds. Without them, a layer finer than a pixel would have every window of a chip drawn.
 _PATIENCE = 2000
-_PATIENCE_CORNERS = 20_000_000
+_PATIENCE_CORNERS = 5_000_000
 _NAME_BYTES = 56  # Of the top cell's name. A piece's name then fits a file's even if every byte is escaped.
 
 _Region = tuple[int, int, int, int]

@@ -47,7 +47,13 @@ class Hierarchy:
         self.numbers: dict[str, int] = {}
         self._digests: list[str] = []
         self._entries = 0
+        depth: dict[str, int] = {}
         for name, cell in cells.items():
+            depth[name] = max((depth[reference.cell_name] + 1 for reference in cell.references), default=0)
+            if depth[name] > limits.DESIGN_DEPTH:
+                raise InputError(
+                    f"{path}: {name} is past the limit of {limits.DESIGN_DEPTH} levels of references. Flatten some."
+                )
             self.numbers[name] = self._add_cell(cell)
         used = set(np.concatenate([block.children for block in self.blocks]).tolist())
         self.tops = sorted(name for name, number in self.numbers.items() if number not in used)

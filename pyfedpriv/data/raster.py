@@ -8,7 +8,11 @@ _SHIFT = 4
 
 
 def rasterise(outlines: list[np.ndarray], box: np.ndarray, size: int | tuple[int, int]) -> np.ndarray:
-    """The pixels that are at least half covered, with the box stretched over a square or a (width, height), y up."""
+    """The pixels that are at least half covered, with the box stretched over a square or a (width, height), y up.
+
+    It counts the samples on an edge as covered, so shapes come out about one sample wider than they are. Libraries
+    keep that, so that their masks equal those drawn before. Pieces of designs use the exact `coverage` module.
+    """
     pixels = np.broadcast_to(size, 2)
     sides = pixels * np.maximum(1, _SAMPLES // pixels)
     canvas = np.zeros(sides[::-1], np.uint8)
