@@ -9,18 +9,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..core.errors import InputError
-from ..core.progress import Progress
-from ..defences import Defence
-from ..settings import PRESETS, Attack, Experiment, Interface, Simulation
+from ..settings import PRESETS, Attack, Experiment, Simulation
+from ..settings.conflicts import refuse_unused
 from . import display, options
 from .findings import print_result
-from .simulate import refuse_network_flags
 
 if TYPE_CHECKING:
     from torch import nn
 
     from ..audit.result import Result
-    from ..core.update import Update
     from ..data.candidates import Priors
 
 
@@ -84,33 +81,33 @@ def attack(
         raise InputError("Give either --run, or all of --model, --before and --after (or --difference, or --gradient).")
     if before and (client or round is not None):
         raise InputError("--before and --after hold one update. Leave out --client and --round.")
-    declared = {"size", *Interface().flat(), *(["defence"] if before else [])}
-    if (run or before) and (names := [name for name in Simulation().flat() if name in values.keys() - declared]):
-        raise InputError(f"{options.flag(names[0])} describes a simulation, but an update is given. Leave it out.")
+    declared = {"defence"} if before else set()  # A run folder names its own.
+    refuse_unused(values.keys() - declared, model, run or before, options.flag)
     if (pool or participant is not None) and not run:
         raise InputError(f"{'--pool' if pool else '--participant'} reads a run folder. Give --run.")
-    if model:
-        refuse_network_flags(values)
 
+    from ..audit.observed import attack_observed, from_checkpoints, from_run
     from ..core.devices import choose_device
     from ..data.masks import read_priors
     from ..models import load_model
 
-    priors, module = read_priors(folder, settings.simulation.size), load_model(model, seed) if model else None
-    common = {"seed": seed, "device": choose_device(device)}
-    clients = sorted(set(client or [0]))
+    size = values.get("size") if run or before else settings.simulation.size  # A preset's is for its simulation.
+    priors, module = read_priors(folder, size), load_model(model, seed) if model else None
+    common, clients = {"seed": seed, "device": choose_device(device)}, sorted(set(client or [0]))
     if run or before:
-        priors = {name: masks.resized(values.get("size")) for name, masks in priors.items()}
+        priors = {name: masks.resized(size) for name, masks in priors.items()}
     if run:
-        job = partial(_attack_run, run, clients, round, pool or 1, participant)
-    elif before:
-        job = partial(_attack_checkpoints, before, *sent.popitem())
+        updates = from_run(run, module, priors, settings.simulation.interface, clients, round, pool or 1, participant)
+        job = partial(attack_observed, updates, module, priors, settings.attack_alone())
+    elif before and module is not None:
+        update = from_checkpoints(module, settings, before, **sent)
+        job = partial(attack_observed, [update], module, priors, settings.attack_alone())
     else:
         if round is not None and round > settings.simulation.training.rounds:
             raise InputError(f"There is no round {round} of {settings.simulation.training.rounds}. Raise --rounds.")
         settings = settings.updated(options.given({"rounds": round}))
-        job = partial(_simulate_and_attack, clients)
-    _publish(partial(job, module, priors, settings, **common), out, force, {"preset": preset, "model": model})
+        job = partial(_simulate_and_attack, clients, module, priors, settings)
+    _publish(partial(job, **common), out, force, {"preset": preset, "model": model})
 
 
 @click.command()
@@ -124,57 +121,6 @@ def demo(out: Path, seed: int, device: str, force: bool) -> None:
     client = list(priors).index("metal")
     job = partial(_simulate_and_attack, [client], None, priors, settings, seed=seed, device=choose_device(device))
     _publish(job, out, force, {})
-
-
-def _attack_run(
-    folder: Path,
-    clients: list[int],
-    round: int | None,
-    pool: int,
-    participant: int | None,
-    model: "nn.Module | None",
-    priors: "Priors",
-    settings: Experiment,
-    progress: Progress,
-    **common: Any,
-) -> Iterator["Result"]:
-    from ..audit.observer import Observer
-    from ..federated.runs import Run
-    from ..models.tasks import task_for
-
-    run = Run(folder)
-    model, rounds = run.model(model), {client: run.rounds(client, round, pool) for client in clients}
-    run.check_size(next(iter(priors.values())).shape)
-    task = task_for(model, priors, run.interface(settings.simulation.interface))
-    observer = Observer(task, priors, settings.attack_alone(), **common)
-
-    def seen(client: int, round: int) -> "Update":
-        update = run.update(task.model, client, round)
-        return update if participant is None else run.less_own(update, participant)
-
-    for client, (last, *others) in rounds.items():
-        update, earlier = seen(client, last), map(partial(seen, client), others)
-        if others and not (settings.unmixing.single_cells or Defence.parse(update.defence).changes_entries):
-            raise InputError(
-                "--pool helps with --single-cells, and against a defence that changes entries. Leave it out."
-            )
-        held = run.held(update.clients)
-        yield observer.attack(update, earlier, progress=progress).beside(held, priors)
-        if len(run.update(task.model, client, last).clients) > 1:
-            return  # A secure mean is every client's update.
-
-
-def _attack_checkpoints(
-    before: Path, form: str, other: Path, model: "nn.Module", priors: "Priors", settings: Experiment, **common: Any
-) -> Iterator["Result"]:
-    from ..audit import observer as audit
-    from ..federated.updates import read_update
-    from ..models.tasks import task_for
-
-    rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
-    update = read_update(model, before, **{form: other}, rate=rate, defence=defence)
-    task = task_for(model, priors, settings.simulation.interface)
-    yield audit.attack(task, update, priors, settings.attack_alone(), **common)
 
 
 def _simulate_and_attack(

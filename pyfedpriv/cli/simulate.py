@@ -5,16 +5,9 @@ from typing import Any
 
 import click
 
-from ..core.errors import InputError
-from ..settings import PRESETS, Network, Simulation
+from ..settings import PRESETS, Simulation
+from ..settings.conflicts import refuse_unused
 from . import display, options
-
-
-def refuse_network_flags(values: dict[str, Any]) -> None:
-    if names := [name for name in Network().flat() if name in values]:
-        raise InputError(
-            f"{options.flag(names[0])} shapes the built-in model, which --model replaces. Give one of them."
-        )
 
 
 @click.command(cls=options.Command, settings=[Simulation()], first="--client --out --rounds --defence --model")
@@ -39,8 +32,7 @@ def simulate(
     """Train a federation to segment SEM images, and save what an observer sees."""
     values = options.given(values)
     settings = Simulation().updated(PRESETS.get(preset or "", {}) | values)
-    if model:
-        refuse_network_flags(values)
+    refuse_unused(values, model, spell=options.flag)
 
     from ..core.devices import choose_device
     from ..core.outputs import staged

@@ -12,9 +12,11 @@ GROUPED = [name for name, command in main.commands.items() if isinstance(command
 
 
 def groups(command):
-    """The flags under each title of its help."""
-    parts = re.split(r"^(\S.*):\n", command.get_help(click.Context(command)), flags=re.MULTILINE)[1:]
-    flags = [re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for text in parts[1::2]]
+    """The flags under each title of its help, apart from --help itself."""
+    parts = re.split(
+        r"^(\S.*):\n", command.get_help(click.Context(command, **main.context_settings)), flags=re.MULTILINE
+    )[1:]
+    flags = [re.findall(r"^  (?!--help)(--[\w-]+)", text, re.MULTILINE) for text in parts[1::2]]
     return dict(zip(parts[::2], flags, strict=True))
 
 
@@ -27,7 +29,7 @@ def test_attack_starts_with_five_flags():
 def test_help_lists_each_flag_once(name):
     command = main.commands[name]
     flags = [each.opts[0] for each in command.params if isinstance(each, click.Option)]
-    assert sorted(flag for group in groups(command).values() for flag in group) == sorted([*flags, "--help"])
+    assert sorted(flag for group in groups(command).values() for flag in group) == sorted(flags)
 
 
 def test_a_new_setting_falls_into_the_group_of_its_class():
@@ -44,7 +46,7 @@ def test_a_new_setting_falls_into_the_group_of_its_class():
     command = options.Command([Camera()], "--iso", name="shoot")
     assert groups(command) == {
         "Start here": ["--iso"],
-        "More options": ["--help"],
+        "More options": [],
         "Lens": ["--zoom"],
         "Camera": ["--flash"],
     }

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...attacks.unmixing.requirements import check_priors
-from ...audit.observer import attack
+from ...audit.observed import Observed, attack_observed, from_run
 from ...audit.result import Result
 from ...core.errors import InputError
 from ...core.seeds import digest
@@ -20,38 +20,33 @@ from ...data.masks import read_priors
 from ...data.tiles import cells_bytes
 from ...defences import Defence
 from ...experiments.layers import as_noise, attack_client, check_client, train_clients
-from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
 from ...models.checking import check_segmenter
 from ...models.tasks import task_for
 from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
+from ...settings.conflicts import refuse_unused
 from ...settings.interface import names_code
 from .base import Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"
 
 
-def read_priors_input(folder: Path) -> Input:
-    priors = read_priors(folder)
+def read_priors_input(folder: Path, size: int | None) -> Input:
+    priors = read_priors(folder, size)
     parts = [digest(name, masks.names, *masks.arrays()) for name, masks in priors.items()]
     return Input(
         priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if isinstance(masks, Tiles)))
     )
 
 
-def _read_update(
-    folder: Path, client: int, round: int | None, model: nn.Module | None, priors: Priors, given: Interface
-) -> Input:
-    run = Run(folder)
-    update, interface = run.update(run.model(model), client, round), run.interface(given)
-    run.check_size(next(iter(priors.values())).shape)
-    check_model(run.model(model), priors, interface)
-    stored = {name: value for name, value in interface.flat().items() if value is not None and not names_code(value)}
-    about = (run.network, stored, run.held(update.clients))
+def _run_input(observed: Observed, model: nn.Module | None, priors: Priors) -> Input:
+    check_segmenter(observed.task(model, priors), highest_label(priors.values()))
+    update, interface = observed.update, observed.interface.flat()
+    stored = {name: value for name, value in interface.items() if value is not None and not names_code(value)}
     tensors = safetensors.torch.save(update.before), safetensors.torch.save(update.sent)
-    return Input((update, *about), digest(about, update.round, update.defence, *tensors))
+    return Input(observed, digest((observed.network, stored, observed.held), update.round, update.defence, *tensors))
 
 
 def check_model(model: nn.Module, priors: Priors, interface: Interface) -> None:
@@ -88,22 +83,22 @@ class AttackJob(Job):
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
-        inputs = {"priors": reader.read("priors", values["priors"], read_priors_input)}
+        refuse_unused(given, values["model"], values["run"])
+        size = values["size"] if values["run"] else settings.simulation.size  # A preset's is for its simulation.
+        inputs = {"priors": reader.read("priors", values["priors"], read_priors_input, size)}
         inputs |= reader.code(values, "model", "term", "attack", "loss")
         priors, model = inputs["priors"].content, None
         if "model" in inputs:
-            if names := [name for name in Network().flat() if name in given]:
-                raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
             model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
         check_priors(priors, settings, simulated=values["run"] is None)
         if values["run"] is not None:
-            return self._plan_on_run(values | settings.attack_alone().flat(), given, inputs, model, reader)
+            return self._plan_on_run(values | settings.attack_alone().flat(), inputs, model, reader)
         if values["round"] is not None:
             raise InputError("round picks an update of a run. A simulation is attacked after its last: set rounds.")
         values |= settings.flat() | {"client": _client(values["client"], list(priors))}
         check_client(values["client"], len(priors))
         reader.once(("split", inputs["priors"].digest), lambda: split_classes(priors, 0))
-        network, interface, size = settings.simulation.network, reader.interface(values), values["size"]
+        network, interface = settings.simulation.network, reader.interface(values)
         reader.once(
             (network, id(model), inputs["priors"].digest, size, interface),
             lambda: _check_simulated(network, model, _resized(priors, size), interface),
@@ -111,22 +106,15 @@ class AttackJob(Job):
         return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"])
 
     def _plan_on_run(
-        self,
-        values: dict[str, Any],
-        given: dict[str, Any],
-        inputs: dict[str, Input],
-        model: nn.Module | None,
-        reader: Reader,
+        self, values: dict[str, Any], inputs: dict[str, Input], model: nn.Module | None, reader: Reader
     ) -> Plan:
-        if names := [name for name in Simulation().flat() if name in given.keys() - Interface().flat().keys()]:
-            raise InputError(f"{names[0]} describes a simulation, but run gives the update. Leave it out.")
         folder, client, round = reader.path("run", values["run"]), _client(values["client"], []), values["round"]
         if round is not None and type(round) is not int:
             raise InputError(f"round must be a whole number, not {round!r}.")
-        priors, interface = inputs["priors"], reader.interface(values)
+        priors, interface = _resized(inputs["priors"].content, values["size"]), reader.interface(values)
         observed = reader.once(
-            (folder, client, round, id(model), priors.digest, interface),
-            lambda: _read_update(folder, client, round, model, priors.content, interface),
+            (folder, client, round, id(model), inputs["priors"].digest, values["size"], interface),
+            lambda: _run_input(next(from_run(folder, model, priors, interface, [client], round)), model, priors),
         )
         return Plan(values, inputs | {"run": observed})
 
@@ -157,11 +145,10 @@ class AttackJob(Job):
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
     ) -> Result:
         settings = Experiment().updated(with_code(values, inputs))
-        priors: Priors = inputs["priors"]
-        seed, client = values["seed"], values["client"]
+        priors, seed, client = _resized(inputs["priors"], values["size"]), values["seed"], values["client"]
         if shared is None:
-            update, network, stored, held = inputs["run"]
-            interface = settings.simulation.interface.updated(stored)
+            observed: Observed = inputs["run"]
+            interface = observed.interface.updated(with_code({}, inputs))
         else:
             tensors = safetensors.torch.load(shared)
             before, sent = (
@@ -171,13 +158,14 @@ class AttackJob(Job):
             secure = Defence.parse(values["defence"]).secure
             clients = tuple(range(len(priors))) if secure else (client,)
             update = Update(before, sent, values["rounds"], clients, values["defence"])
-            network, interface = settings.simulation.network, settings.simulation.interface
-        model = load_model(inputs["model"], seed) if "model" in inputs else build_segmenter(network)
-        task = task_for(model, _resized(priors, values["size"]), interface)
-        update = as_noise(update, seed) if values["control"] else update
-        if shared is not None:
-            return attack_client(task, update, priors, settings, seed=seed, device=device)
-        return attack(task, update, priors, settings.attack_alone(), seed=seed, device=device).beside(held, priors)
+            interface = settings.simulation.interface
+            observed = Observed(update, interface, settings.simulation.network)
+        model = load_model(inputs["model"], seed) if "model" in inputs else None
+        update = as_noise(observed.update, seed) if values["control"] else observed.update
+        observed = dataclasses.replace(observed, update=update, interface=interface)
+        if shared is None:
+            return next(attack_observed([observed], model, priors, settings.attack_alone(), seed=seed, device=device))
+        return attack_client(observed.task(model, priors), update, inputs["priors"], settings, seed=seed, device=device)
 
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
         figures = dict.fromkeys(["auc", "accuracy", "precision", "recall"]) | (result["metrics"] or {})

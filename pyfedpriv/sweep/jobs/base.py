@@ -57,10 +57,10 @@ class Reader:
             raise InputError(f"{name} must be a path in quotes" + ("." if value is None else f", not {value!r}."))
         return self.folder / Path(value).expanduser()
 
-    def read(self, name: str, value: Any, load: Callable[[Path], Input]) -> Input:
+    def read(self, name: str, value: Any, load: Callable[..., Input], *arguments: Hashable) -> Input:
         path = self.path(name, value)
         try:
-            return self.once((name, path), lambda: load(path))
+            return self.once((name, path, arguments), lambda: load(path, *arguments))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
 

@@ -18,6 +18,7 @@ from ...experiments.defending.study import try_defence
 from ...models import build_segmenter, load_model
 from ...models.checkpoints.matching import load_state
 from ...settings import Network, Trial
+from ...settings.conflicts import refuse_unused
 from .attack import check_model, read_priors_input
 from .base import Input, Job, Plan, Reader, with_code
 
@@ -44,11 +45,10 @@ class DefendJob(Job):
     def prepare(self, values: dict[str, Any], reader: Reader) -> tuple[Plan, Roles, nn.Module]:
         settings, given = Trial().updated(values), values
         values = self.defaults | values | settings.flat()
-        if values["model"] and (names := [name for name in Network().flat() if name in given]):
-            raise InputError(f"{names[0]} shapes the built-in model, which model replaces. Give one of them.")
+        refuse_unused(given, values["model"])
         if not isinstance(values["clients"] or [], list):
             raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
-        priors = reader.read("priors", values["priors"], read_priors_input)
+        priors = reader.read("priors", values["priors"], read_priors_input, values["size"])
         size = values["size"] or next(iter(priors.content.values())).shape
         folders = [reader.path("clients", folder) for folder in values["clients"] or []]
         clients = [reader.once((folder, size), partial(_read_client, folder, size)) for folder in folders]

@@ -1,0 +1,100 @@
+"""The one reader of updates: from a run folder or two checkpoints to the task, the update, the truth and a result."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ..core.errors import InputError
+from ..core.progress import Progress, silent
+from ..core.task import Task
+from ..core.update import Update
+from ..data.candidates import Priors
+from ..defences import Defence
+from ..federated.runs import Run
+from ..federated.truth import Held
+from ..federated.updates import read_update
+from ..models import build_segmenter
+from ..models.tasks import task_for
+from ..settings import Attack, Experiment, Interface, Network
+from .observer import Observer
+from .result import Result
+
+
+@dataclass(frozen=True)
+class Observed:
+    """An update, with what is known of the model that made it. It holds no model, so it can travel to a worker."""
+
+    update: Update
+    interface: Interface
+    network: Network | None = None
+    """The shape of the built-in model, or None for the user's own."""
+    held: list[Held] | None = None
+    """The truth, if there is any. Only the metrics read it."""
+    earlier: Iterable[Update] = ()
+
+    def task(self, model: nn.Module | None, priors: Priors) -> Task:
+        if model is None:
+            assert self.network
+            model = build_segmenter(self.network)
+        return task_for(model, priors, self.interface)
+
+
+def from_checkpoints(model: nn.Module, settings: Experiment, before: Path, **sent: Path) -> Observed:
+    """The update between two files of weights. `sent` is `after`, `difference` or `gradient`."""
+    rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
+    return Observed(read_update(model, before, **sent, rate=rate, defence=defence), settings.simulation.interface)
+
+
+def from_run(
+    folder: Path,
+    model: nn.Module | None,
+    priors: Priors,
+    given: Interface,
+    clients: Sequence[int],
+    round: int | None = None,
+    pool: int = 1,
+    participant: int | None = None,
+) -> Iterator[Observed]:
+    """Each client's update in a run folder, read when it is asked for, with `pool` - 1 earlier ones.
+
+    A `participant` of a secure mean takes its own update out of it.
+    """
+    run = Run(folder)
+    model, rounds = run.model(model), {client: run.rounds(client, round, pool) for client in clients}
+    run.check_size(next(iter(priors.values())).shape)
+    interface = run.interface(given)
+
+    def seen(update: Update) -> Update:
+        return update if participant is None else run.less_own(update, participant)
+
+    for client, (last, *others) in rounds.items():
+        update = seen(sent := run.update(model, client, last))
+        earlier = map(seen, map(partial(run.update, model, client), others)) if others else ()
+        yield Observed(update, interface, run.network, run.held(update.clients), earlier)
+        if len(sent.clients) > 1:
+            return  # A secure mean is every client's update.
+
+
+def attack_observed(
+    observed: Iterable[Observed],
+    model: nn.Module | None,
+    priors: Priors,
+    settings: Attack,
+    *,
+    seed: int = 0,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> Iterator[Result]:
+    """Attack updates of one model, which share their simulations, and set each result beside its truth."""
+    observer = None
+    for each in observed:
+        if each.earlier and not (settings.unmixing.single_cells or Defence.parse(each.update.defence).changes_entries):
+            raise InputError(
+                "--pool helps with --single-cells, and against a defence that changes entries. Leave it out."
+            )
+        observer = observer or Observer(each.task(model, priors), priors, settings, seed=seed, device=device)
+        yield observer.attack(each.update, each.earlier, progress=progress).beside(each.held, priors)

@@ -1,0 +1,67 @@
+"""The study of defences: a sweep with a point for each, and the advice that their results give together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.devices import choose_device
+from ..core.errors import ComputationError, InputError
+from ..core.outputs import json_bytes, locked, read_versioned, write_together
+from ..core.progress import Progress, silent
+from ..experiments.defending import advice
+from ..experiments.defending.ladder import first_length, ladder
+from ..report.defences import defence_files
+from ..settings import Trial
+from . import driver, executors
+from .jobs.base import Reader
+from .jobs.defend import DefendJob
+from .store import Store
+
+
+def defend(
+    priors: Path,
+    out: Path,
+    settings: Trial,
+    *,
+    dice_loss: float,
+    clients: Sequence[Path] = (),
+    defences: Sequence[str] = (),
+    model: str | None = None,
+    weights: Path | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    workers: int | None = None,
+    force: bool = False,
+    command: str = "",
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """Try each defence, write the report to `out`, and return the contents of `result.json`. A second call resumes.
+
+    Without `defences` it tries a ladder of all that fit the model. One that costs more Dice than `dice_loss` ruins the
+    model. The report quotes `command` as the way to repeat it.
+    """
+    choose_device(device)
+    sources = {"priors": str(priors), "clients": list(map(str, clients)), "model": model}
+    named = sources | {"weights": weights and str(weights), "seed": seed}
+    values, reader = dict(settings.flat().items() - Trial().flat().items()) | named, Reader(Path())
+    _, roles, module = DefendJob().prepare(values, reader)
+    chosen, notes = ladder(defences, module, lambda: first_length(roles, settings.simulation, module, seed))
+    sweep = driver.plan_points("defend", [({"defence": text}, values | {"defence": text}) for text in chosen], reader)
+    about = {"points": [point.key for point in sweep.points], "dice_loss": dice_loss}
+    with locked(out):
+        store, marker = Store(out), out / "result.json"
+        if marker.exists() and not force and not about.items() <= read_versioned(marker, advice.FORMAT).items():
+            raise InputError(
+                f"{out} holds the result for other settings. Give another --out, or --force to replace it; "
+                "settings that are the same will not run again."
+            )
+        errors = driver.run_sweep(sweep, store, lambda: executors.Local(device, workers, 1), progress)
+        for point in sweep.points:
+            if point.key in errors:
+                raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")
+        result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss) | about
+        result |= {"not_tried": notes, "clients": [holding.label for holding in roles.training]}
+        result["settings"] = settings.flat() | named
+        pages = {out / name: data for name, data in defence_files(result, command).items()}
+        write_together(pages | {marker: json_bytes(result)})
+    return result
