@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from ..data.candidates import Priors
 
 
-@click.command(cls=options.Command, settings=[Attack(), Simulation()], first="--priors --model --before --after --run")
+@click.command(
+    cls=options.Command, settings=[Attack(), Simulation()], first="--priors --model --before --after --train --run"
+)
 @options.priors
 @click.option("--run", type=options.PATH, metavar="DIR", help="A folder that `simulate` or Flower wrote.")
 @click.option(

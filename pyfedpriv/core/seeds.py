@@ -1,6 +1,7 @@
 """Independent random streams from one seed."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,3 +34,17 @@ def torch_stream(seed: int, *purpose: object) -> Iterator[None]:
         if devices:
             torch.cuda.manual_seed_all(value)
         yield
+
+
+@contextmanager
+def global_streams(seed: int, *purpose: object) -> Iterator[None]:
+    """As `torch_stream`, and for the global generators of NumPy and Python too, which users' code may draw from."""
+    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()
+    np.random.seed(stream(seed, *purpose, "numpy").integers(2**32, size=4))
+    random.seed(digest(seed, *purpose, "python"))
+    try:
+        with torch_stream(seed, *purpose):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

@@ -14,6 +14,9 @@ from .errors import InputError
 from .plugins import blaming
 from .seeds import torch_stream
 
+Recipe = Callable[[nn.Module, Tensor, Tensor], object]
+"""A client's round of training, as a function `(model, images, labels)` that changes the model in place."""
+
 
 def _same(value: Any) -> Tensor:
     return value
@@ -26,6 +29,7 @@ class Task:
     Images are (batch, *image_shape) in 0..1. `transform` turns them into the model's input, `select` picks the
     logits from its output, `loss` takes logits and labels to a batch mean, and `predict` takes logits to 0..1.
     A segmenter's labels are (batch, 1, height, width). `about` is stored among a result's settings.
+    `train` is the clients' recipe, if it is known. It gets images in 0..1, and transforms them itself.
     """
 
     model: nn.Module
@@ -35,6 +39,7 @@ class Task:
     select: Callable[[Any], Tensor] = _same
     predict: Callable[[Tensor], Tensor] = torch.sigmoid
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
+    train: Recipe | None = None
 
     def logits(self, images: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         """The model's answer, with some of its parameters replaced if `weights` are given."""

@@ -107,10 +107,11 @@ class Run:
         return build_segmenter(self.network)
 
     def interface(self, given: Interface) -> Interface:
-        """How the model was fed and scored, except where that is given."""
+        """How the model was fed and scored, except where that is given. Only a recipe that is given is run."""
         if names_code(self._interface.loss) and given.loss is None:
             raise InputError(f"{self.folder} was trained with a loss of your own. Name it again with --loss.")
-        return self._interface.updated({name: value for name, value in given.flat().items() if value is not None})
+        told = {name: value for name, value in given.flat().items() if value is not None}
+        return self._interface.updated(told | {"train": given.train})
 
     def check_size(self, shape: tuple[int, ...]) -> None:
         if self.image_shape and self.image_shape[1:] != shape:

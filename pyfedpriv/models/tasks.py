@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from ..core.apart import plain_torch
 from ..core.errors import InputError
 from ..core.plugins import load_function
-from ..core.task import Task
+from ..core.task import Recipe, Task
 from ..core.update import listing
 from ..data.candidates import Priors, highest_label, require_priors
 from ..settings.interface import Interface, names_code, numbers
 from .checking import check_parts, refuse, trying
 from .losses import Head, Loss
+from .recipes import load_recipe
 
 _USUAL_KEYS = ("out", "logits")  # torchvision's and Hugging Face's.
 _RESHAPING = re.compile(r"View|Reshape|Squeeze|Unsqueeze|Upsample|Clone|Permute|Slice|Select|Clamp")
@@ -84,9 +85,14 @@ def _first_answer(model: nn.Module, size: tuple[int, ...], interface: Interface)
 
 
 def build_task(
-    model: nn.Module, size: tuple[int, ...], labels: int, interface: Interface, function: Loss | None = None
+    model: nn.Module,
+    size: tuple[int, ...],
+    labels: int,
+    interface: Interface,
+    function: Loss | None = None,
+    recipe: Recipe | None = None,
 ) -> Task:
-    """For masks of that size with labels up to `labels`. A `function` is the loss, whatever the interface says."""
+    """For masks of that size with labels up to `labels`. A loss `function` and a `recipe` win over the interface."""
     check_parts(model)
     channels, output = _first_answer(model, size, interface)
     select = partial(_selected, key := _key(output, interface.output_key, size), size)
@@ -103,13 +109,19 @@ def build_task(
     loss = head.loss(function or (load_function(name) if names_code(name) else name))
     transform = partial(_fed, channels, numbers(interface.input_mean, 0), numbers(interface.input_std, 1))
     found = dataclasses.replace(interface, loss=name, channels=channels, output_key=key).flat()
-    about = found | ({"loss": getattr(function, "__name__", type(function).__name__)} if function else {})
-    return Task(model, (1, *size), loss, transform, select, head.foreground, about)
+    own = {"loss": function, "train": recipe}
+    about = found | {name: getattr(each, "__name__", type(each).__name__) for name, each in own.items() if each}
+    if recipe is None and interface.train is not None:
+        recipe = load_recipe(interface.train, model)
+    return Task(model, (1, *size), loss, transform, select, head.foreground, about, recipe)
 
 
-def task_for(model: nn.Module, priors: Priors, interface: Interface, function: Loss | None = None) -> Task:
+def task_for(
+    model: nn.Module, priors: Priors, interface: Interface, function: Loss | None = None, recipe: Recipe | None = None
+) -> Task:
     require_priors(priors)
-    return build_task(model, next(iter(priors.values())).shape, highest_label(priors.values()), interface, function)
+    size, labels = next(iter(priors.values())).shape, highest_label(priors.values())
+    return build_task(model, size, labels, interface, function, recipe)
 
 
 @plain_torch()
@@ -122,11 +134,14 @@ def make_task(
     input_mean: float | Sequence[float] | None = None,
     input_std: float | Sequence[float] | None = None,
     output_key: str | int | None = None,
+    train: str | Recipe | None = None,
 ) -> Task:
     """The task of segmenting images like these priors. The arguments are the command line's flags of those names.
 
-    A `loss` that is a function gets the model's outputs, and one-hot masks of the same shape.
+    A `loss` that is a function gets the model's outputs, and one-hot masks of the same shape. `train` is a function
+    `(model, images, labels)` that trains the model in place for one round, as a client does.
     """
-    function = loss if callable(loss) else None
+    function, recipe = loss if callable(loss) else None, train if callable(train) else None
     given = {"channels": channels, "input_mean": input_mean, "input_std": input_std, "output_key": output_key}
-    return task_for(model, priors, Interface().updated(given | {"loss": None if function else loss}), function)
+    named = {"loss": None if function else loss, "train": None if recipe else train}
+    return task_for(model, priors, Interface().updated(given | named), function, recipe)

@@ -1,4 +1,4 @@
-"""How a segmenter is fed and scored. An observer is taken to know this, as it knows the model."""
+"""How a segmenter is fed, scored and trained. An observer is taken to know this, as it knows the model."""
 
 import math
 from dataclasses import dataclass
@@ -34,6 +34,11 @@ class Interface(Settings):
     )
     input_std: str | None = setting(None, "What they are then divided by.", metavar="S[,S,S]")
     output_key: str | None = setting(None, "Which of several outputs of the model was trained.", metavar="KEY")
+    train: str | None = setting(
+        None,
+        "The clients' training: a function (model, images, labels) that trains the model in place for one round.",
+        metavar="FILE.py:FUNCTION",
+    )
 
     def __post_init__(self) -> None:
         for name in ("input_mean", "input_std", "output_key"):  # Python and TOML give numbers and lists.
@@ -49,6 +54,8 @@ class Interface(Settings):
                     f"loss must be one of {', '.join(LOSSES)}, a sum such as bce+dice, or FILE.py:FUNCTION, "
                     f"not {self.loss!r}."
                 )
+        if self.train is not None and not names_code(self.train):
+            raise InputError(f"train must name a function as FILE.py:FUNCTION, not {self.train!r}.")
         self._check_numbers("input_mean", -math.inf, "a number")
         self._check_numbers("input_std", 0, "a number above 0")
 

@@ -1,5 +1,6 @@
 """Settings of a simulated federation of segmenters, and of the attack on it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -116,6 +117,17 @@ class Unmixing(Settings):
     )
     batches: int = setting(5, "Batches of 10 images to simulate from each quarter of a class.", low=3, high=25)
     single_cells: str | None = setting(None, "Also ask which cells of this class the client held.", metavar="CLASS")
+    client_size: int | None = setting(
+        None, "Images that the client holds. Without it: 100.", low=2, high=100_000, metavar="N"
+    )
+    imaging_from: str | None = setting(
+        None, "Fit the simulated imaging to a few real pairs, in DIR/images and DIR/masks.", metavar="DIR"
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.imaging_from, os.PathLike):
+            object.__setattr__(self, "imaging_from", os.fspath(self.imaging_from))
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

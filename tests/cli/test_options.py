@@ -20,9 +20,9 @@ def groups(command):
     return dict(zip(parts[::2], flags, strict=True))
 
 
-def test_attack_starts_with_five_flags():
+def test_attack_starts_with_six_flags():
     first = next(iter(groups(main.commands["attack"]).values()))
-    assert first == ["--priors", "--model", "--before", "--after", "--run"]
+    assert first == ["--priors", "--model", "--before", "--after", "--train", "--run"]
 
 
 @pytest.mark.parametrize("name", GROUPED)
