@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from ..core.progress import Log
@@ -26,6 +26,7 @@ class Lobby:
         self._context = tls_context(deployment.credentials(COORDINATOR), clients, server=True)
         self._members: dict[str, Member] = {}
         self._replaced: set[str] = set()
+        self._leaving: list[Member] = []
         self._changed, self._closed = threading.Condition(), threading.Event()
 
     def open(self, listener: socket.socket) -> None:
@@ -64,12 +65,19 @@ class Lobby:
         with self._changed:
             if name in self._members and self._members[name].process != process:
                 self._replaced.add(self._members[name].process)
+                self._leaving.append(self._members[name])
             self._members[name] = Member(name, messages, hello["samples"], process)
             self._changed.notify_all()
 
     def present(self) -> list[Member]:
-        """The connected clients, in the roster's order."""
+        """The connected clients, in the roster's order. Call it only between exchanges with them.
+
+        Those that were replaced are told to leave here, since the training may be over before they call again.
+        """
         with self._changed:
+            while self._leaving:
+                with suppress(OSError), closing(self._leaving.pop().messages) as messages:
+                    messages.send({"do": "leave"})
             return [self._members[name] for name in sorted(self._members)]
 
     def wait_for_all(self, seconds: float) -> None:
