@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from ..core import limits
 from ..core.errors import InputError
 
+SHEET = "contact-sheet.png"  # `cells` draws it beside the classes of priors.
 _SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".jpg", ".jpeg", ".ppm", ".pgm"}
 
 
@@ -26,11 +27,12 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def image_files(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.suffix.lower() in _SUFFIXES and not path.is_dir()]
+    files = [path for path in _visible(folder) if path.name != SHEET and not path.is_dir()]
+    return [path for path in files if path.suffix.lower() in _SUFFIXES]
 
 
 def opaque(image: Image.Image) -> Image.Image:
-    """Transparent parts are black, unless the transparency is all that the picture has."""
+    """The picture on a black ground, or its transparency if that is all that it has."""
     if not image.has_transparency_data:
         return image
     layered = image.convert("RGBA")
@@ -72,7 +74,7 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, bool]]:
 
 
 def image_shape(path: Path) -> tuple[int, ...]:
-    """Its height and width when upright."""
+    """A picture's height and width when upright."""
     with _header(path) as image:
         # Pillow gives a TIFF's size upright already, and would decode a PNG to look for its orientation.
         turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
@@ -91,7 +93,7 @@ def read_image(path: Path, *, colour: bool = False) -> np.ndarray:
 
 
 def _is_stack(image: Image.Image) -> bool:
-    """Microscopes often add a smaller preview as a second page, and that is no stack."""
+    """Whether a second page has the size of the first. A smaller one is a microscope's preview."""
     size = image.size
     try:
         image.seek(1)

@@ -8,11 +8,9 @@ from ..core.errors import InputError
 from ..core.outputs import staged
 from . import tiles
 from .candidates import Priors, Tiles
-from .images import image_files, size_text, subfolders
+from .images import SHEET, image_files, size_text, subfolders
 from .mask_files import read_mask
 from .masks import file_name, write_masks
-
-SHEET = "contact-sheet.png"  # It lies beside the classes, where no reader of priors looks for pictures.
 
 
 def check_class_name(name: str) -> None:

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from pyfedpriv.core.errors import InputError
 from pyfedpriv.data.candidates import Masks
 from pyfedpriv.data.masks import file_name, read_masks
 from pyfedpriv.data.sem import render
@@ -50,3 +51,9 @@ def test_sem_images_have_the_stated_statistics(inside, mean, deviation, dwell):
     image = render(np.full((1, 200, 200), inside), Imaging(dwell=dwell), np.random.default_rng(0))
     assert image.mean() == pytest.approx(mean, abs=0.5)
     assert image.std() == pytest.approx(deviation * (10 / dwell) ** 0.5, rel=0.02)
+
+
+def test_a_contact_sheet_is_no_mask(tmp_path):
+    Image.fromarray(GREY).save(tmp_path / "contact-sheet.png")
+    with pytest.raises(InputError, match="holds no masks"):
+        read_masks(tmp_path)
