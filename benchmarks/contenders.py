@@ -15,7 +15,7 @@ from measuring import peak_gb, timed
 from torch import Tensor
 
 from pyfedpriv.attacks.inversion.descent import descend, starting_images
-from pyfedpriv.attacks.inversion.engines.base import Step
+from pyfedpriv.attacks.inversion.engines.base import Evaluation
 from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.attacks.inversion.objective import Objective, matching_loss
@@ -40,7 +40,7 @@ class Case:
         self.objective, _ = prepare(task, Update(saved["before"], saved["sent"]), priors, Inversion(), 0, device)
         self.images = starting_images(pixels, task.image_shape, "random", 0).to(device)
 
-    def loop(self, engine: Callable[[Tensor, Tensor], Step], priors: int) -> Callable[[], Any]:
+    def loop(self, engine: Callable[[Tensor, Tensor], Evaluation], priors: int) -> Callable[[], Any]:
         """Whole iterations: jitter, the gradient, total variation, Adam and the clamp."""
         return descend(engine, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0).__next__
 
@@ -80,11 +80,11 @@ def _functional(objective: Objective) -> Callable[[Tensor, Tensor], tuple[Tensor
     return torch.func.grad_and_value(loss)
 
 
-def _engine(batched: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Callable[[Tensor, Tensor], Step]:
-    def step(images: Tensor, masks: Tensor) -> Step:
+def _engine(batched: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Callable[[Tensor, Tensor], Evaluation]:
+    def step(images: Tensor, masks: Tensor) -> Evaluation:
         with torch.no_grad():
             gradient, loss = batched(images, masks)
-        return Step(loss, gradient.contiguous())
+        return Evaluation(loss, gradient.contiguous())
 
     return step
 

@@ -6,70 +6,51 @@ The names in `__all__` are the public API. They load on first use, so that the c
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from .audit.observer import Observer, attack
-    from .audit.result import Result
-    from .core.errors import ComputationError, InputError
-    from .core.progress import Progress
-    from .core.task import Task
-    from .core.update import Update
-    from .data.candidates import Priors
-    from .data.masks import read_priors
-    from .defences.payload import apply_defence
-    from .federated.flower import record_flower
-    from .federated.updates import read_update
-    from .models.checkpoints.matching import Weights
-    from .models.tasks import make_task
-    from .report.attack import write_report
-    from .settings import Attack, Inversion, Unmixing
+if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python by the table below.
+    from .audit.observer import Observer as Observer
+    from .audit.observer import attack as attack
+    from .audit.result import Result as Result
+    from .core.errors import ComputationError as ComputationError
+    from .core.errors import InputError as InputError
+    from .core.progress import Progress as Progress
+    from .core.task import Task as Task
+    from .core.update import Update as Update
+    from .data.candidates import Priors as Priors
+    from .data.masks import read_priors as read_priors
+    from .defences.payload import apply_defence as apply_defence
+    from .federated.flower import record_flower as record_flower
+    from .federated.updates import read_update as read_update
+    from .models.checkpoints.matching import Weights as Weights
+    from .models.tasks import make_task as make_task
+    from .report.attack import write_report as write_report
+    from .settings import Attack as Attack
+    from .settings import Inversion as Inversion
+    from .settings import Unmixing as Unmixing
+else:
+    _MODULES = {
+        ".audit.observer": ("Observer", "attack"),
+        ".audit.result": ("Result",),
+        ".core.errors": ("ComputationError", "InputError"),
+        ".core.progress": ("Progress",),
+        ".core.task": ("Task",),
+        ".core.update": ("Update",),
+        ".data.candidates": ("Priors",),
+        ".data.masks": ("read_priors",),
+        ".defences.payload": ("apply_defence",),
+        ".federated.flower": ("record_flower",),
+        ".federated.updates": ("read_update",),
+        ".models.checkpoints.matching": ("Weights",),
+        ".models.tasks": ("make_task",),
+        ".report.attack": ("write_report",),
+        ".settings": ("Attack", "Inversion", "Unmixing"),
+    }
+    __all__ = sorted(name for names in _MODULES.values() for name in names)
 
-__all__ = [
-    "Attack",
-    "ComputationError",
-    "InputError",
-    "Inversion",
-    "Observer",
-    "Priors",
-    "Progress",
-    "Result",
-    "Task",
-    "Unmixing",
-    "Update",
-    "Weights",
-    "apply_defence",
-    "attack",
-    "make_task",
-    "read_priors",
-    "read_update",
-    "record_flower",
-    "write_report",
-]
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-_MODULES = {
-    "audit.observer": ("Observer", "attack"),
-    "models.checkpoints.matching": ("Weights",),
-    "federated.updates": ("read_update",),
-    "data.candidates": ("Priors",),
-    "data.masks": ("read_priors",),
-    "core.errors": ("ComputationError", "InputError"),
-    "defences.payload": ("apply_defence",),
-    "federated.flower": ("record_flower",),
-    "models.tasks": ("make_task",),
-    "core.progress": ("Progress",),
-    "report.attack": ("write_report",),
-    "audit.result": ("Result",),
-    "settings": ("Attack", "Inversion", "Unmixing"),
-    "core.task": ("Task",),
-    "core.update": ("Update",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f".{module}", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

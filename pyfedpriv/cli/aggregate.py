@@ -37,8 +37,7 @@ def aggregate(checkpoints: tuple[Path, ...], samples: str | None, out: Path, for
     from ..mpc.checkpoints import mean_of_files
 
     with secure_mean(settings) as mean:
-        for warning in settings.warnings(len(checkpoints)):
-            display.note(f"Warning: {warning}")
+        display.warn(*settings.warnings(len(checkpoints)))
         write_whole(out, checkpoint_bytes(mean_of_files(checkpoints, weights, mean)))
     click.echo(NOTICES[settings.backend])
     click.echo(f"Wrote the mean of {len(checkpoints)} checkpoints to {out}")

@@ -10,10 +10,6 @@ from ..core.errors import InputError
 from . import display, options
 
 
-def _warn(text: str) -> None:
-    display.note(f"Warning: {text}")
-
-
 def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[int, int]:
     sides = [click.IntRange(8, limits.MASK_SIDE)(side, option, context) for side in text.lower().split("x", 1)]
     return sides[-1], sides[0]
@@ -78,14 +74,14 @@ def cells(
 
     outline = parse_layer(boundary) if boundary is not None else None
     if not layers:
-        found, count = list_layers(layouts, design, _warn)
+        found, count = list_layers(layouts, design, display.warn)
         display.table(["layer", "cells", "shapes"], [(layers_text([layer]), *own) for layer, own in found.items()])
         display.note(f"{count} cells. Draw some layers with --layer CLASS=LAYER/DATATYPE --out DIR.")
         return
     request = Request(parse_classes(layers), size, design, outline, select, limit, nm_per_pixel, seed)
     if out is None:
         raise InputError("Give --out, the folder for the masks.")
-    drawing = draw(layouts, request, _warn)
+    drawing = draw(layouts, request, display.warn)
     add_priors(drawing.priors, out, sheet=contact_sheet(drawing.priors, request), force=force)
     click.echo(drawing.summary)
     display.table(

@@ -19,6 +19,11 @@ def note(text: str) -> None:
     click.echo(text, err=True)
 
 
+def warn(*texts: str) -> None:
+    for text in texts:
+        note(f"Warning: {text}")
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:

@@ -38,7 +38,7 @@ def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
         own.create(deployment.common_name(own.name))
         click.echo(f"{own.certificate}  SHA-256 {own.fingerprint()}")
     if not names:
-        display.note("Warning: Whoever holds all these keys can read every update. That is fine only for a trial.")
+        display.warn("Whoever holds all these keys can read every update. That is fine only for a trial.")
 
 
 @mpc.command()
@@ -59,8 +59,7 @@ def server(config: Path, number: int, listen: str | None, isolate: bool) -> None
     deployment = read_deployment(config)
     settings = dataclasses.replace(deployment.secure, isolate=isolate)
     address = Address.parse(listen, "--listen") if listen else deployment.servers[number]
-    for warning in settings.warnings(settings.min_clients):
-        display.note(f"Warning: {warning}")
+    display.warn(*settings.warnings(settings.min_clients))
     with temporary_workspace(check_host(settings)) as workspace:
         gate = Server(deployment, number, settings, workspace, display.note)
         with network.listen(address) as listener:
@@ -88,8 +87,7 @@ def coordinator(
 
     deployment = read_deployment(config)
     address = Address.parse(listen, "--listen") if listen else deployment.coordinator
-    for warning in deployment.secure.warnings(deployment.secure.min_clients):
-        display.note(f"Warning: {warning}")
+    display.warn(*deployment.secure.warnings(deployment.secure.min_clients))
 
     from ..core.devices import choose_device
     from ..deployment.coordinator import coordinate
@@ -110,8 +108,7 @@ def client(config: Path, name: str, data: Path, device: str) -> None:
     from ..deployment.config import read_deployment
 
     deployment = read_deployment(config)
-    for warning in deployment.secure.warnings(deployment.secure.min_clients):
-        display.note(f"Warning: {warning}")
+    display.warn(*deployment.secure.warnings(deployment.secure.min_clients))
 
     from ..core.devices import choose_device
     from ..deployment.client import Participant

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from ..core.errors import InputError
 from ..settings import Fleet, Leak
 from . import display, options
 
@@ -23,7 +22,7 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     settings = Fleet().updated(options.given(values))
 
     from ..core.devices import choose_device
-    from ..core.outputs import contents, json_bytes, staged
+    from ..core.outputs import json_bytes, staged
     from ..core.update import write_checkpoint
     from ..data.folders import read_labelled
     from ..defences.dpsgd import privacy_text
@@ -35,16 +34,13 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
 
     check_backend(settings.secure)
     chosen, module = choose_device(device), load_model(model, seed) if model else None
-    with staged(out, marker="result.json", adding=True) as stage:
+    with staged(out, marker="result.json", force=force, resumes=PROGRESS) as stage:
         if force:
             (out / PROGRESS).unlink(missing_ok=True)
         elif (out / PROGRESS).exists():
             display.note(f"Found an unfinished training in {out}.")
-        elif contents(out):
-            raise InputError(f"{out} already holds files. Give another --out, or --force to replace the result.")
         labelled = read_labelled(data, settings.size)
-        for warning in settings.warnings():
-            display.note(f"Warning: {warning}")
+        display.warn(*settings.warnings())
         with display.showing_progress() as progress:
             result, state = train_fleet(
                 labelled, settings, model=module, seed=seed, device=chosen, saved=out / PROGRESS, progress=progress

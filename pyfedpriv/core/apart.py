@@ -12,16 +12,16 @@ from .plugins import blaming
 
 
 def copied(model: nn.Module) -> nn.Module:
-    """torch will not copy a result of autograd, which weight_norm, pruning and kept activations leave on a module."""
-    held = tree_leaves([list(vars(module).values()) for module in model.modules()])
-    results = {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
+    """A deep copy, even if weight_norm, pruning or kept activations left results of autograd, which torch refuses."""
+    values = tree_leaves([list(vars(module).values()) for module in model.modules()])
+    results = {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
     with blaming("The model must be one that copy.deepcopy can copy"):
         return copy.deepcopy(model, results)
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """With gradients, in float32."""
+    """Compute with gradients and in float32, whatever modes the caller has set."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:

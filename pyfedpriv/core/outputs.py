@@ -43,14 +43,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path, *, marker: str | None = None, force: bool = False, adding: bool = False) -> Iterator[Path]:
+def staged(
+    folder: Path, *, marker: str | None = None, force: bool = False, adding: bool = False, resumes: str | None = None
+) -> Iterator[Path]:
     """Yield an empty folder, whose files move into `folder` if the block succeeds.
 
-    Unless `adding`, a folder that holds anything is refused without `force`. Only files of the same name are ever
-    replaced. The `marker`, which readers open first, is absent while the rest moves.
+    A folder that holds anything is refused, unless with `force` or `adding`, or it has the file that work `resumes`
+    from. Only files of the same name are replaced. The `marker`, which readers open first, is absent meanwhile.
     """
     with locked(folder):
-        if contents(folder) and not (force or adding):
+        if contents(folder) and not (force or adding or (resumes and (folder / resumes).exists())):
             raise InputError(f"{folder} already holds files. Give another --out, or --force to replace the result.")
         stage = folder / _STAGE
         shutil.rmtree(stage, ignore_errors=True)
@@ -67,7 +69,7 @@ def staged(folder: Path, *, marker: str | None = None, force: bool = False, addi
 
 
 def _move(moves: list[tuple[Path, Path]], marker: Path | None = None) -> None:
-    """Once it has begun, the earlier result is gone. So it is finished even after Ctrl-C."""
+    """Move files into place. That destroys the earlier result, so it is finished even after Ctrl-C."""
     try:
         if marker and any(source.exists() for source, _ in moves):
             marker.unlink(missing_ok=True)
@@ -80,7 +82,7 @@ def _move(moves: list[tuple[Path, Path]], marker: Path | None = None) -> None:
 
 
 def write_together(files: dict[Path, bytes], *, durable: bool = False) -> None:
-    """None is replaced until all are written. For a folder that this process has locked.
+    """Write files into a folder that this process has locked. None is replaced until all are written.
 
     `durable` files also outlast a power cut.
     """

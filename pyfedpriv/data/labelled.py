@@ -34,14 +34,14 @@ class Split:
 
     def parted(self, share: float) -> tuple["Split", "Split"]:
         """The rest, and that share of each class's tracks. A track's frames are near copies, so they stay together."""
-        held = np.zeros(len(self), bool)
+        held_out = np.zeros(len(self), bool)
         for label in np.unique(self.labels).tolist():
             own = self.labels == label
             tracks = stream(0, "held out", label).permutation(np.unique(self.tracks[own]))
-            held |= own & np.isin(self.tracks, tracks[: min(max(1, round(share * len(tracks))), len(tracks) - 1)])
-        if not held.any():
+            held_out |= own & np.isin(self.tracks, tracks[: min(max(1, round(share * len(tracks))), len(tracks) - 1)])
+        if not held_out.any():
             raise InputError("No class has two images or tracks, so none can be held out for scoring. Add more images.")
-        return self[~held], self[held]
+        return self[~held_out], self[held_out]
 
 
 @dataclass(frozen=True)

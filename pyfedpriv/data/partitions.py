@@ -13,7 +13,7 @@ def check_partition(samples: int, clients: int) -> None:
 def dirichlet_partition(
     labels: np.ndarray, clients: int, alpha: float, generator: np.random.Generator
 ) -> list[np.ndarray]:
-    """Every sample goes to one client, and sizes differ by at most one, so no client is empty.
+    """Deal every sample to one client. Sizes differ by at most one, so no client is empty.
 
     Each client draws its mix of classes from Dirichlet(alpha). When a class runs out, the client fills up from the
     others in the same proportions, which are drawn again if they gave those no weight.

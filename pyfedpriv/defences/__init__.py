@@ -1,6 +1,6 @@
-"""What a client can do to protect its update. Each defence is one `Step`, in a file of its own.
+"""What a client can do to protect its update. Each defence is one subclass of `Step`.
 
-A new one subclasses `Step` and joins `KINDS` in `spec.py`. The steps load without torch, since `--help` lists them.
+A new one joins `KINDS` in `spec.py`. The steps load without torch, since `--help` lists them.
 """
 
 from .spec import CHOICES, NONE, Defence, tidied

@@ -1,7 +1,7 @@
 """DP-SGD, with Opacus's optimiser and accountant."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,15 +34,13 @@ def _schedule(samples: int, training: Training) -> tuple[float, int]:
 class PrivateSgd(Step):
     name, stage, extra = "dpsgd", 0, "opacus"
     changes_entries = random = trains = True
+    ladder = ("sigma=1", "sigma=10", "sigma=30")
     sigma: float = setting(1.0, "The noise multiplier.", low=0.01, high=1e6)
     clip: float = setting(1.0, "Each image's gradient is shortened to this length.", above=0)
     delta: float = setting(1e-5, "The delta that epsilon is stated for.", above=0, high=0.5)
 
     def described(self) -> str:
         return f"train with DP-SGD at a noise multiplier of {self.sigma:g}"
-
-    def strengths(self, length: Callable[[], float], model: "nn.Module") -> list[str]:
-        return [f"dpsgd:sigma={sigma}" for sigma in (1, 10, 30)]
 
     def check(self, model: "nn.Module") -> None:
         from .payload import batch_norms
@@ -59,7 +57,7 @@ class PrivateSgd(Step):
         self, task: "Task", images: "Tensor", labels: "Tensor", optimiser: "optim.Optimizer", training: Training,
         generator: "np.random.Generator",
     ) -> Iterator[None]:  # fmt: skip
-        """Batches are Poisson samples, as the accountant assumes, and an empty one still gets noise.
+        """Train for one round on Poisson samples, as the accountant assumes. An empty one still gets noise.
 
         Gradients are taken one image at a time. The guarantee needs every parameter of any model, where the
         attack's faster `Probe` reads only samples of some layers.
@@ -107,7 +105,7 @@ class PrivateSgd(Step):
         return gradients * (self.clip / gradients.norm(dim=1, keepdim=True)).clamp(max=1)
 
     def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> float:
-        """It depends on the rate, which the observer lacks. But most entries hold nothing else, so it shows."""
+        """The noise's variance, read from the update: the rate is unknown, but most entries hold nothing else."""
         return float(sent[: payload.trained].square().median()) / _MEDIAN_SQUARE
 
 

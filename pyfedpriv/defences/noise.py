@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from .payload import Payload
 
-LADDER = (0.03, 0.1, 0.3, 1)  # Of the length of a first update, which depends on the model and its optimiser.
+_FACTORS = (0.03, 0.1, 0.3, 1)  # Of the length of a first update, which depends on the model and its optimiser.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,8 @@ class Noise(Step):
     def strengths(self, length: Callable[[], float], model: "nn.Module | None") -> list[str]:
         # Running statistics move far more than weights, so they would take up all of a clipped update.
         tracking = model and any(getattr(module, "track_running_stats", False) for module in model.modules())
-        return [f"noise:sigma={factor * length():.1g}{'' if tracking else f',clip={length():g}'}" for factor in LADDER]
+        clip = "" if tracking else f",clip={length():g}"
+        return [f"noise:sigma={factor * length():.1g}{clip}" for factor in _FACTORS]
 
     def apply(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
         if self.clip and (length := float(change.double().norm())) > self.clip:

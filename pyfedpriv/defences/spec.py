@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..core.errors import InputError
 from ..settings import value_type
+from .compression import Quantise, TopK
 from .dpsgd import PrivateSgd
-from .local_statistics import LocalStatistics
 from .noise import Noise
-from .quantise import Quantise
-from .secure import SecureAggregation
 from .step import Step
-from .topk import TopK
+from .withholding import LocalStatistics, SecureAggregation
 
 if TYPE_CHECKING:
     from torch import nn

@@ -36,6 +36,7 @@ class Step(Settings):
     keeps_counters: ClassVar[bool] = False  # Buffers of whole numbers are not sent.
     secure: ClassVar[bool] = False  # The observer sees only the mean of all clients.
     extra: ClassVar[str | None] = None  # The optional package that it needs.
+    ladder: ClassVar[tuple[str, ...]] = ()  # Its strengths from weak to strong, as written after the colon.
 
     def __str__(self) -> str:
         values = ",".join(f"{key}={value:.12g}" for key, value in self.flat().items() if value is not None)
@@ -47,7 +48,7 @@ class Step(Settings):
 
     def strengths(self, length: Callable[[], float], model: nn.Module) -> list[str]:
         """What `defend` tries when it is given the name alone. `length` measures a first update."""
-        return [self.name]
+        return [f"{self.name}:{strength}" for strength in self.ladder] or [self.name]
 
     def check(self, model: nn.Module) -> None:
         """Refuse a model to which this would not do what its name says."""

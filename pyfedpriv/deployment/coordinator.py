@@ -8,8 +8,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..core.errors import InputError
-from ..core.outputs import contents, json_bytes, staged
+from ..core.outputs import json_bytes, staged
 from ..core.progress import Log
 from ..core.seeds import digest
 from ..core.update import State, rounded_like, write_checkpoint
@@ -44,9 +43,7 @@ def coordinate(
     """
     fleet, saved = deployment.fleet, out / PROGRESS
     with ExitStack() as stack:
-        stage = stack.enter_context(staged(out, marker="result.json", adding=True))
-        if contents(out) and not (force or saved.exists()):
-            raise InputError(f"{out} already holds files. Give another --out, or --force to replace the result.")
+        stage = stack.enter_context(staged(out, marker="result.json", force=force, resumes=PROGRESS))
         lobby = Lobby(deployment, log)
         test = None if data is None else as_client(read_images(deployment, data, test=True), device)
         federation = build_federation(deployment, [], secrets.randbits(63) if seed is None else seed, device)

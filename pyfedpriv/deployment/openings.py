@@ -16,7 +16,7 @@ _WHY = "its mean may have been opened already, and another would give a client a
 
 
 class Openings:
-    """The record, by a digest of what each round's clients were sent. A forbidden opening raises ConnectionError."""
+    """The openings so far, by a digest of what the clients were sent. A forbidden one raises ConnectionError."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -13,7 +13,7 @@ from ..federated.classification import checked_classifier
 from ..federated.local import Client
 from ..federated.loop import Federation
 from ..models import load_model
-from ..mpc.vectors import Layout
+from ..mpc.vectors import VectorLayout
 from .config import Deployment
 
 
@@ -32,7 +32,7 @@ def build_federation(deployment: Deployment, clients: Sequence[Client], seed: in
     return Federation(task, clients, training, seed, server_momentum=fleet.server_momentum, rate_decay=fleet.rate_decay)
 
 
-def layout_of(federation: Federation, round: int) -> Layout:
+def layout_of(federation: Federation, round: int) -> VectorLayout:
     """Where a round's tensors lie in the shared vector: a whole state, or in round 0 the trained parameters."""
     trained = [name for name, value in federation.task.model.named_parameters() if value.requires_grad]
-    return Layout(federation.state if round else {name: federation.state[name] for name in trained})
+    return VectorLayout(federation.state if round else {name: federation.state[name] for name in trained})

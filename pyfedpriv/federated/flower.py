@@ -23,7 +23,7 @@ _LOG = logging.getLogger("pyfedpriv")
 
 @contextmanager
 def _harmless(what: str) -> Iterator[None]:
-    """A record that fails must not stop the training."""
+    """Log a failure to record `what`, since it must not stop the training."""
     try:
         yield
     except Exception as error:
@@ -43,7 +43,7 @@ class _Recording:
         return self._numbers.setdefault(node, wanted)
 
     def add(self, round: int, exchanges: Iterable[tuple[str, Any, Any, Any]]) -> None:
-        """Each exchange is a node, the number that it reports, the weights that it got and those that it sent."""
+        """Save a round. An exchange is a node, the number that it reports, and the weights that it got and sent."""
         with _harmless(f"round {round}"):
             with staged(self._folder, marker=MANIFEST, adding=True) as stage:
                 writer = RunWriter(stage)
@@ -63,7 +63,7 @@ class _Recording:
 
 
 def _tensors(message: Any) -> Any:
-    """A record that was made from a list has its positions for names."""
+    """A message's arrays: by name, or as a list if the names are only their positions."""
     if len(records := list(message.content.array_records.values())) != 1:
         raise InputError(f"a message holds {len(records)} records of arrays, and not one.")
     listed = list(records[0]) == list(map(str, range(len(records[0]))))

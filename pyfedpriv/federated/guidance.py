@@ -15,11 +15,11 @@ from ..core.update import Aggregator, State
 from ..settings import Training
 from .loop import Federation
 
-Mean = Callable[[], State]  # Fetches what the clients give in the federation's present round.
+Fetch = Callable[[], State]  # Gets the mean of what the clients give in the federation's present round.
 
 
 def schedule(
-    federation: Federation, rounds: int, guide: Mean | None, refresh: bool = False, mean: Mean | None = None
+    federation: Federation, rounds: int, guide: Fetch | None, refresh: bool = False, mean: Fetch | None = None
 ) -> Iterator[int]:
     """Train up to round `rounds`. It yields 0 after each new guidance, and each round's number after that round.
 
@@ -75,7 +75,7 @@ def combined(matrices: Iterable[State], count: int, normalise: str, aggregate: A
 
 def guide_from(
     federation: Federation, matrices: Iterable[State], count: int, normalise: str, refresh: bool, owners: bool = False
-) -> Mean:
+) -> Fetch:
     """The guide for clients in this process. It combines all matrices, or after a round those of its clients.
 
     With `owners`, the aggregator is told whose matrices come again, so that secure ones are uploaded only once.

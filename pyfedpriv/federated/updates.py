@@ -48,7 +48,7 @@ def read_update(
     rate: float = 0.01,
     defence: str | None = None,
 ) -> Update:
-    """From files, state dicts or lists of arrays, under whatever keys and prefixes they were saved.
+    """Read an update from files, state dicts or lists of arrays, under whatever keys and prefixes they were saved.
 
     In place of `after`, give the `difference` (after less before), or a `gradient`, which becomes one step of SGD at
     that `rate`. `defence` declares what the client applied.

@@ -11,7 +11,7 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
     return (tensor if tensor.dtype == torch.float32 else tensor.double()).reshape(-1).numpy(force=True)
 
 
-class Layout:
+class VectorLayout:
     """Where each tensor lies in the vector: in order of name, so hosts agree however their models were built."""
 
     def __init__(self, like: State) -> None:

@@ -6,7 +6,7 @@ from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Inversion, Task, Update
 from pyfedpriv.attacks.inversion.descent import descend, starting_images
-from pyfedpriv.attacks.inversion.engines.base import Engine, Step
+from pyfedpriv.attacks.inversion.engines.base import Engine, Evaluation
 from pyfedpriv.attacks.inversion.engines.chunks import Chunked, chunk_size
 from pyfedpriv.attacks.inversion.engines.five_pass import FivePass
 from pyfedpriv.attacks.inversion.engines.graphs import Graphed
@@ -163,7 +163,7 @@ class Cramped(Engine):
     def __call__(self, images, masks):
         if len(images) > self.room:
             raise torch.OutOfMemoryError
-        return Step(images.sum((1, 2, 3)), images)
+        return Evaluation(images.sum((1, 2, 3)), images)
 
 
 def test_running_out_of_memory_shrinks_the_chunk():
@@ -187,7 +187,7 @@ def test_a_gpu_that_really_runs_out_goes_on(graphed):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 50 < engine.most < 4000
-    assert_agrees(Step(found.loss[-4:], found.gradient[-4:]), expected)
+    assert_agrees(Evaluation(found.loss[-4:], found.gradient[-4:]), expected)
 
 
 @pytest.mark.gpu

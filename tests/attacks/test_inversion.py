@@ -75,10 +75,10 @@ def test_stopping_waits_for_the_scores_to_settle():
 
 
 def test_tuning_leaves_alone_what_the_user_gave():
-    assert [len(scorings) for scorings in tuning.candidates(Inversion())] == [3, 3]
-    assert len(tuning.candidates(Inversion(iterations=5))) == 1
+    assert [len(scorings) for scorings in tuning.settings_to_try(Inversion())] == [3, 3]
+    assert len(tuning.settings_to_try(Inversion(iterations=5))) == 1
     for settings in (Inversion(blur=3), Inversion().updated({"lambda_dummy": 0}), Inversion(tune=False)):
-        assert tuning.candidates(settings) == [[settings]]
+        assert tuning.settings_to_try(settings) == [[settings]]
 
 
 def test_tuning_prefers_scores_that_set_the_leading_class_apart():

@@ -8,21 +8,21 @@ from torch import Tensor
 
 from ...core.seeds import stream
 from ...settings import Imaging, Inversion
-from .engines.base import Step
+from .engines.base import Evaluation
 from .fused import add_total_variation
 
 _GREY = (Imaging().background + Imaging().foreground) / 2 / 255
 
 
 def starting_images(masks: np.ndarray, shape: tuple[int, ...], start: str, seed: int) -> Tensor:
-    """Each depends on the seed and its own mask alone, and shows nothing of that mask."""
+    """A first image for each mask. It depends on the seed and that mask alone, and shows nothing of the mask."""
     if start == "grey":
         return torch.full((len(masks), *shape), _GREY)
     return torch.from_numpy(np.stack([stream(seed, "start", mask).random(shape, np.float32) for mask in masks]))
 
 
 def descend(
-    engine: Callable[[Tensor, Tensor], Step], images: Tensor, masks: Tensor, settings: Inversion, seed: int
+    engine: Callable[[Tensor, Tensor], Evaluation], images: Tensor, masks: Tensor, settings: Inversion, seed: int
 ) -> Iterator[Tensor]:
     """Change the images in place by Adam, and yield each iteration's losses, without end."""
     optimiser = torch.optim.Adam([images], settings.step_size, fused=True, capturable=images.is_cuda)

@@ -96,7 +96,7 @@ def observed_task(task: Task, update: Update, device: torch.device) -> Task:
 def build_objective(
     task: Task, update: Update, settings: Inversion, image: Tensor, mask: Tensor, term: Term | None = None
 ) -> Objective:
-    """`image` and `mask` are one prior's, on the device to use. They show which layers get a gradient at all."""
+    """The objective for an update. One prior's `image` and `mask` give the device, and show which layers matter."""
     changes = update.difference(task.model)
     task = observed_task(task, update, image.device)
     parameters = dict(task.model.named_parameters())

@@ -130,7 +130,10 @@ def invert(
     device: torch.device,
     progress: Progress = silent,
 ) -> Reconstruction:
-    """`leading` guides the tuning: classes that other evidence points to, or else the one with the nearest gradient."""
+    """Reconstruct an image for each prior, and score it against that prior's mask.
+
+    `leading` guides the tuning: classes that other evidence points to, or else the one with the nearest gradient.
+    """
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
     # Only a mask with both a foreground and a background has a Dice score worth comparing.
     usable = {
@@ -144,7 +147,7 @@ def invert(
     tried = []
     with torch_stream(seed, "attack"), torch.enable_grad():
         objective, resemblances = prepare(task, update, priors, settings, seed, device)
-        for scorings in tuning.candidates(settings):
+        for scorings in tuning.settings_to_try(settings):
             how: dict[str, Any] = {"engine": settings.attack}
             if settings.attack:
                 images = _finite(_users_attack(settings.attack, task, update, masks))
@@ -153,10 +156,8 @@ def invert(
                     dataclasses.replace(objective, settings=scorings[0]), pixels, masks, seed, progress
                 )
             for scoring in scorings:
-                found, chosen = (
-                    binarise(images, scoring.blur, scoring.morphology),
-                    {n: getattr(scoring, n) for n in TUNED},
-                )
+                found = binarise(images, scoring.blur, scoring.morphology)
+                chosen = {name: getattr(scoring, name) for name in TUNED}
                 tried.append(Reconstruction(inverted, images, found, dice(found, pixels), resemblances, chosen, **how))
     leaders = np.isin(
         tried[0].classes, [max(resemblances, key=resemblances.__getitem__)] if leading is None else leading

@@ -14,7 +14,7 @@ _LAMBDAS = (0.0, 5.0)
 _POST_PROCESSING = ((5, 3), (3, 1), (9, 3))  # Blur and morphology: the paper's, for thin wires, for wide shapes.
 
 
-def candidates(settings: Inversion) -> list[list[Inversion]]:
+def settings_to_try(settings: Inversion) -> list[list[Inversion]]:
     """For each inversion to run, the settings to score it with. A set count of iterations is run once."""
     if not settings.tune:
         return [[settings]]

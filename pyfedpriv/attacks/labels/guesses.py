@@ -34,6 +34,6 @@ def direct_guesses(weights: np.ndarray, biases: np.ndarray | None) -> np.ndarray
     """
     rows = weights.sum(2, dtype=np.float64)
     usual = np.median(rows, 1, keepdims=True)
-    held = np.abs(rows - usual) > _STANDS_OUT * np.abs(usual)
-    held[~held.any(1)] = True
-    return np.where(held, rows if biases is None else biases, -np.inf).argmax(1)
+    apart = np.abs(rows - usual) > _STANDS_OUT * np.abs(usual)
+    apart[~apart.any(1)] = True
+    return np.where(apart, rows if biases is None else biases, -np.inf).argmax(1)

@@ -48,6 +48,6 @@ def solved(means: np.ndarray, groups: Sequence[Sequence[int]], clients: int) -> 
 
 
 def attributed(means: np.ndarray, groups: Sequence[Sequence[int]], clients: int) -> np.ndarray:
-    """For values that change from round to round: each client gets the average of the means that it was part of."""
+    """For each client, the average of the means that it was part of. It suits values that change between rounds."""
     membership = _membership(groups, clients).T
     return (membership / np.maximum(membership.sum(1, keepdims=True), 1) @ means).astype(np.float32)

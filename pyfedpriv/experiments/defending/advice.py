@@ -26,7 +26,7 @@ def _bounded(point: dict[str, Any]) -> bool:
 
 
 def least_dice(control: dict[str, Any], dice_loss: float) -> float:
-    """Below this, a defence has ruined the model."""
+    """The Dice score below which a defence has ruined the model."""
     return max(control["dice"] - dice_loss, control["trivial_dice"] * (control["dice"] > control["trivial_dice"]))
 
 
@@ -42,7 +42,7 @@ def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) ->
 
 
 def advise(points: list[dict[str, Any]], dice_loss: float) -> dict[str, Any]:
-    """The cheapest setting is that with the best Dice or, among nearly equal ones, with the fewest bytes."""
+    """Judge each defence, and recommend one that held: with the best Dice or, if nearly tied, the fewest bytes."""
     control = next(point for point in points if point["defence"] == NONE)
     rows = [_judged(point, control, dice_loss) for point in points]
     held = [row for row in rows if row["verdict"] == "held"]

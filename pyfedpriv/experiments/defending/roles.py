@@ -48,13 +48,11 @@ def _labelled(holding: Holding, priors: Priors) -> Holding:
 
 
 def _apart(holdings: list[Holding], priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
-    """The observer gives up the clients' examples. Where that is over half of a class, the two sides halve it."""
+    """Take the clients' examples out of the priors. Where they are over half of a class, the two sides halve it."""
     priors = dict(priors)
     for name, masks in priors.items():
-        held, tiled = (
-            {mark for holding in holdings for mark in holding.examples.fingerprints()},
-            isinstance(masks, Tiles),
-        )
+        held = {mark for holding in holdings for mark in holding.examples.fingerprints()}
+        tiled = isinstance(masks, Tiles)
         sources = masks.sources() if masks.real else masks.fingerprints()  # A real image is given up whole.
         taken = {source for source, mark in zip(sources, masks.fingerprints(), strict=True) if mark in held}
         free = [index for index, source in enumerate(sources) if source not in taken]
@@ -71,7 +69,7 @@ def _apart(holdings: list[Holding], priors: Priors, seed: int) -> tuple[list[Hol
 
 
 def assign_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, seed: int) -> Roles:
-    """Without holdings, there is a client for each class."""
+    """Divide the examples between the observer and the clients. Without holdings, each class has a client."""
     given = holdings or [Holding(name, masks, source=name) for name, masks in priors.items()]
     labelled = [_labelled(holding, priors) for holding in given]
     if len({holding.label for holding in labelled}) < 2:

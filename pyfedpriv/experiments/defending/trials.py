@@ -45,7 +45,7 @@ class _Scores:
         self._pairs[attack, label].append((member, np.nan_to_num(score)))
 
     def aucs(self) -> dict[str, Auc]:
-        """Each attack's, for the class on which it did best."""
+        """Each attack's AUC, for the class on which it did best."""
         best: dict[str, Auc] = {}
         for (attack, _), pairs in self._pairs.items():
             members, scores = map(np.array, zip(*pairs, strict=True))
@@ -79,7 +79,7 @@ class Trials:
         return holding.label
 
     def _subject(self, number: int, pool: int) -> _Subject:
-        """Its pooled updates all start from the checkpoint, and differ in the defence's random numbers."""
+        """A fresh client to attack, with `pool` updates from the checkpoint that differ in the defence's randomness."""
         federation, label, updates = self._federation, self._join(number), []
         own = federation.trained(0, federation.training)
         for turn in range(pool):
@@ -91,7 +91,7 @@ class Trials:
         return _Subject(label, len(federation.clients[0]), updates)
 
     def _shares(self, update: Update) -> np.ndarray:
-        """The plain attack. Its shares are not cut off at 0 and 1 here, or small ones would tie."""
+        """Each class's share by the plain attack. They are not cut off at 0 and 1 here, or small ones would tie."""
         readings = self._plain.readings(update, self._fitted)
         weights = self._plain.calibrated(readings, self._fitted.adam).weights
         return np.sum([weights[one.evidence] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
@@ -103,7 +103,7 @@ class Trials:
         return np.sum([own.contrasts(seen) for _, own, seen in unmixer.regressions(mean, self._fitted)], 0)
 
     def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
-        """`known` are the same updates as an adapted observer has them, a round each."""
+        """Each attack's scores by class. The plain one sees `public`, and the adapted one `known`, a round each."""
         plain = self._shares(public)
         if self._adapted is None:
             return {"plain": plain, "adapted": plain if known[0] is public else self._shares(known[0])}
@@ -117,13 +117,13 @@ class Trials:
         return dataclasses.replace(updates[0], sent=sent, clients=tuple(range(len(members))))
 
     def _attack_mean(self, members: Sequence[_Subject]) -> dict[str, np.ndarray]:
-        """The plain attack is an outsider's. The adapted observer is a client, and takes out its own update."""
+        """Attack a secure mean: plainly as an outsider, and adapted as a client that takes out its own update."""
         others = [member for place, member in enumerate(members) if place != _OBSERVER]
         known = [self._mean(others, turn) for turn in range(len(members[0].updates))]
         return self._attacks(self._mean(members, 0), known)
 
     def _score_secure(self, subject: _Subject, group: Sequence[_Subject], size: int, scores: _Scores) -> None:
-        """Whether a class is in the federation at all, and, if one client has it, whether that is the subject."""
+        """Score whether a class is in a secure mean at all and, if one client has it, whether that is the subject."""
         for label in self._labels:
             at, member = self._plain.names.index(label), subject.label == label
             holders, rest = (
@@ -140,7 +140,7 @@ class Trials:
             scores.add("which", label, member, found.get("pooled", found["adapted"])[at])
 
     def run(self) -> dict[str, Any]:
-        """Subjects come in groups, from which their company in a secure mean is drawn."""
+        """Attack fresh clients, and return the AUCs. They come in groups, from which secure means are drawn."""
         clients, secure = len(self._roles.training), self._defence.secure
         by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
         per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
@@ -154,17 +154,11 @@ class Trials:
                     self._score_secure(subject, group, size, scores)
                 for attack, values in () if secure else self._attacks(subject.updates[0], subject.updates).items():
                     for label in self._labels:
-                        by_size[clients].add(
-                            attack, label, subject.label == label, values[self._plain.names.index(label)]
-                        )
+                        score = values[self._plain.names.index(label)]
+                        by_size[clients].add(attack, label, subject.label == label, score)
                 if self._adapted and not (secure or done):
-                    called = {
-                        k
-                        for k, v in judge(
-                            self._adapted.unmix(subject.updates[0], fit=(self._fitted, False))
-                        ).classes.items()
-                        if v == "present"
-                    }
+                    unmixed = self._adapted.unmix(subject.updates[0], fit=(self._fitted, False))
+                    called = {name for name, verdict in judge(unmixed).classes.items() if verdict == "present"}
                     verdicts.update(audits=1, right=subject.label in called, wrong=bool(called - {subject.label}))
             done += len(group)
             enough = not secure or 2 * done >= total

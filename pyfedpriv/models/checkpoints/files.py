@@ -97,7 +97,7 @@ def _tensor(value: object) -> object:
 
 
 def tensors_in(content: object, source: str) -> State | list[Tensor]:
-    """By name, with the keys of nested dicts joined by dots; or in order, if the content is a list."""
+    """The tensors by name, with the keys of nested dicts joined by dots; or in order, if the content is a list."""
     found: State | list[Tensor] = {}
     items = list(map(_tensor, content)) if isinstance(content, list | tuple) else []
     if items and all(isinstance(item, Tensor) for item in items):

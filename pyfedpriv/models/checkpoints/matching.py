@@ -25,7 +25,7 @@ def _bare(name: str, kept: set[str]) -> str:
 
 
 def _in_order(tensors: list[Tensor], model: nn.Module, source: str) -> State:
-    """Flower's lists follow the state dict. Others leave out the counters, all buffers, or what is frozen."""
+    """Name a list of tensors. It follows the state dict, perhaps without counters, buffers or what is frozen."""
     whole, parameters = model.state_dict(), dict(model.named_parameters())
     orders = [
         list(whole),
@@ -75,13 +75,13 @@ def _by_name(tensors: State, expected: State, source: str, key: str | None) -> S
 
 
 def _exact(name: str, value: Tensor) -> bool:
-    """A counter in half precision stops counting exactly after 256 or 2048."""
+    """Whether a tensor can be trusted. A counter in half precision stops counting exactly after 256 or 2048."""
     counter = name.endswith("num_batches_tracked") and value.is_floating_point()
     return not counter or bool((value * torch.finfo(value.dtype).eps < 2).all())
 
 
 def _conformed(value: Tensor, like: Tensor) -> Tensor:
-    """Counters that averaging made floats or vectors, and sparse gradients. A client that loads 7.9 gets 7."""
+    """A dense tensor in the model's form. Averaging makes counters floats or vectors, and loading 7.9 gives 7."""
     value = value.detach().to_dense().cpu()
     if value.numel() == 1 == like.numel():
         value = value.reshape(like.shape)

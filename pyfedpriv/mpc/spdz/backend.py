@@ -9,7 +9,7 @@ from ...core.errors import ComputationError
 from ...core.update import State
 from ...settings import Secure
 from ..shares import PARTIES, check_company
-from ..vectors import Layout
+from ..vectors import VectorLayout
 from .parties import Parties
 from .program import Program
 from .session import Controller, Route, give_input, linked
@@ -83,7 +83,7 @@ class SpdzMean:
         layout, samples = None, sum(weights)
         try:
             for client, (state, weight) in enumerate(zip(states, weights, strict=True), 1):
-                layout = layout or Layout(state)
+                layout = layout or VectorLayout(state)
                 running, share = self.fitting(layout.length), weight / samples
                 key = (owners[client - 1], share) if owners else None
                 with running.explaining():

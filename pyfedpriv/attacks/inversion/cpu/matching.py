@@ -1,4 +1,4 @@
-"""The CPU's counterpart of `kernels/matching.py`."""
+"""The matching loss's sums and its derivative on a CPU. `kernels/matching.py` does the same on a GPU."""
 
 from collections.abc import Sequence
 

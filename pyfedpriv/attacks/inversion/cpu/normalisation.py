@@ -48,7 +48,7 @@ def _affine(out: np.ndarray, x: np.ndarray, mean: float, scale: float, shift: fl
 def _forward(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray, statistics: np.ndarray
 ) -> None:
-    """x and out are (priors * groups, channels of a group, pixels)."""
+    """Normalise x into out. Both are (priors * groups, channels of a group, pixels)."""
     for group in prange(len(x)):
         values = x[group].reshape(-1)
         mean = np.float32(_moments(values, values, np.float32(0))[0] / len(values))
@@ -89,7 +89,7 @@ def _backward(
 
 
 class GroupNorm(torch.autograd.Function):
-    """Weight and bias are (priors, channels)."""
+    """Differentiable group normalisation, whose weight and bias are (priors, channels)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:

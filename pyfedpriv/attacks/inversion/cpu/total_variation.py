@@ -1,4 +1,4 @@
-"""The CPU's counterpart of `kernels/total_variation.py`."""
+"""Total variation and its derivative on a CPU. `kernels/total_variation.py` does the same on a GPU."""
 
 import numpy as np
 from torch import Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..objective import Objective
 
 
-class Step(NamedTuple):
+class Evaluation(NamedTuple):
     """For each prior: the loss, and its gradient in the image."""
 
     loss: Tensor
@@ -15,7 +15,7 @@ class Step(NamedTuple):
 
 
 class Engine:
-    """The objective without total variation, which does not involve the model and is the loop's to add."""
+    """Computes the objective and its gradient for a batch of priors. The loop adds the total variation."""
 
     name: str
     footprint: tuple[float, float]
@@ -24,7 +24,7 @@ class Engine:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         raise NotImplementedError
 
     def release(self) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ....core.errors import ComputationError
 from ..objective import Objective
-from .base import Engine, Step
+from .base import Engine, Evaluation
 
 _CPU_BUDGET = 1e9
 # Past this much working memory for each thread, a chunk falls out of a CPU's cache and gains nothing more.
@@ -53,12 +53,12 @@ class Chunked:
         size = -(-priors // -(-priors // self.most))
         return min(self.most, priors, size + -size % multiple)
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         while True:
             size = self.size(images)
             try:
-                steps = [self.engine(*chunk) for chunk in zip(images.split(size), masks.split(size), strict=True)]
-                return Step(*map(torch.cat, zip(*steps, strict=True)))
+                results = [self.engine(*chunk) for chunk in zip(images.split(size), masks.split(size), strict=True)]
+                return Evaluation(*map(torch.cat, zip(*results, strict=True)))
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise ComputationError(

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....core.devices import tensor_float
 from ..fused import Matching
 from ..objective import Objective
-from .base import Engine, Step
+from .base import Engine, Evaluation
 from .per_prior import PerPrior
 from .switches import Switches
 
@@ -37,7 +37,7 @@ class FivePass(Engine):
         with PerPrior(dict(zip(map(id, self._weights), weights, strict=True)), switches, len(images)):
             return self.objective.task.logits(images)
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         priors, images, switches = len(images), images.detach().requires_grad_(), Switches()
         with tensor_float(False):  # The difference would drown in TF32's rounding.
             shared = [value.detach().expand(priors, *value.shape).requires_grad_() for value in self._weights]
@@ -60,4 +60,4 @@ class FivePass(Engine):
                 side = self.objective.side_loss(images, masks, moved + (logits - moved).detach())
                 loss, total = loss + side.detach(), total + step * side
             (second,) = torch.autograd.grad(total.sum(), images)
-        return Step(loss, ((second - first) / step[:, None, None, None]).contiguous())
+        return Evaluation(loss, ((second - first) / step[:, None, None, None]).contiguous())

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .base import Engine, Step
+from .base import Engine, Evaluation
 from .per_prior import UnsupportedError
 
 
@@ -17,26 +17,26 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Graphed(Engine):
-    """One graph, for the largest batch so far. A smaller batch takes its first rows, since priors do not mix."""
+    """An engine as one graph, for the largest batch so far. Priors do not mix, so a smaller batch takes some rows."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.objective)
         self._engine, self.name, self.footprint = engine, f"{engine.name} with CUDA graphs", engine.footprint
-        self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Step] | None = None
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Evaluation] | None = None
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         priors = len(images)
         with torch.cuda.device_of(images):
             if self._captured is None or priors > len(self._captured[1]):
                 self.release()
                 self._captured = self._capture(images.clone(), masks.clone())
-            graph, image_slot, mask_slot, step = self._captured
+            graph, image_slot, mask_slot, result = self._captured
             image_slot[:priors] = images
             mask_slot[:priors] = masks
             graph.replay()
-            return Step(*(value[:priors].clone() for value in step))
+            return Evaluation(*(value[:priors].clone() for value in result))
 
-    def _capture(self, images: Tensor, masks: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Step]:
+    def _capture(self, images: Tensor, masks: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor, Evaluation]:
         side, graph = _side_stream(images.device), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
@@ -47,11 +47,11 @@ class Graphed(Engine):
         finally:
             side.synchronize()
         with torch.cuda.graph(graph, stream=side):
-            step = self._engine(images, masks)
-        return graph, images, masks, step
+            result = self._engine(images, masks)
+        return graph, images, masks, result
 
     def _refuse_waits(self, images: Tensor, masks: Tensor) -> None:
-        """A wait would break the capture, and torch does not clean up after a broken one."""
+        """Refuse an engine that waits for the GPU. That would break the capture, which torch does not clean up."""
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")

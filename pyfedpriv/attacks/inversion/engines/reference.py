@@ -5,19 +5,19 @@ from torch import Tensor
 
 from ....core.devices import tensor_float
 from ..objective import matching_loss
-from .base import Engine, Step
+from .base import Engine, Evaluation
 
 
 class Reference(Engine):
     name = "reference"
     footprint = (0, 0)  # A batch needs no more than one prior does.
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         with tensor_float(False):
-            steps = [self._one(image[None], mask[None]) for image, mask in zip(images, masks, strict=True)]
-        return Step(*map(torch.stack, zip(*steps, strict=True)))
+            results = [self._one(image[None], mask[None]) for image, mask in zip(images, masks, strict=True)]
+        return Evaluation(*map(torch.stack, zip(*results, strict=True)))
 
-    def _one(self, image: Tensor, mask: Tensor) -> Step:
+    def _one(self, image: Tensor, mask: Tensor) -> Evaluation:
         objective, image = self.objective, image.detach().requires_grad_()
         targets, logits = list(objective.target.values()), objective.task.logits(image)
         weights = list(objective.weights.values())
@@ -25,4 +25,4 @@ class Reference(Engine):
         loss = matching_loss(gradients, targets, objective.settings.alpha, objective.layer_weights)
         loss = loss + objective.side_loss(image, mask, logits)[0]
         (gradient,) = torch.autograd.grad(loss, image)
-        return Step(loss.detach(), gradient[0])
+        return Evaluation(loss.detach(), gradient[0])

@@ -9,7 +9,7 @@ from ....core.errors import ComputationError, InputError
 from ....core.plugins import blaming, describe
 from ..cpu.simd import follow_torch_threads
 from ..objective import Objective
-from .base import Engine, Step
+from .base import Engine, Evaluation
 from .chunks import Chunked, chunk_size
 from .five_pass import STEP, FivePass
 from .graphs import Graphed
@@ -44,7 +44,7 @@ def _candidates(objective: Objective, cuda: bool) -> list[Callable[[], Engine]]:
     ]
 
 
-def _check(chunked: Chunked, images: Tensor, masks: Tensor, exact: Callable[[int], Step]) -> str | None:
+def _check(chunked: Chunked, images: Tensor, masks: Tensor, exact: Callable[[int], Evaluation]) -> str | None:
     """Run a real chunk, since mixing priors shows only in company, and compare some of them."""
     size = chunked.size(images)
     probes = sorted({i * (size - 1) // (_PROBES - 1) for i in range(_PROBES)})
@@ -61,7 +61,7 @@ def choose_engine(objective: Objective, images: Tensor, masks: Tensor) -> tuple[
         follow_torch_threads()
     reference, known = Reference(objective), {}
 
-    def exact(index: int) -> Step:
+    def exact(index: int) -> Evaluation:
         if index not in known:
             with blaming("The model or the extra term cannot be differentiated twice"):
                 known[index] = Chunked(reference, 1)(images[index : index + 1], masks[index : index + 1])

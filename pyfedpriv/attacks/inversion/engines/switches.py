@@ -1,7 +1,7 @@
 """ReLU and max-pool, with their choices recorded in one forward pass and replayed in the next.
 
 Their gradients jump where a choice changes. A second derivative ignores the jumps, but a finite difference divides
-them by its step and is left with noise. With the choices held, the network is smooth between the two passes.
+them by its step and is left with noise. With the choices fixed, the network is smooth between the two passes.
 """
 
 from collections import deque
@@ -32,7 +32,7 @@ class _Gate(torch.autograd.Function):
 
 
 class Switches:
-    """The methods take the arguments of their namesakes in `torch.nn.functional`."""
+    """Records choices, and then replays them. The methods are like their namesakes in `torch.nn.functional`."""
 
     def __init__(self) -> None:
         self._choices: deque[Tensor] = deque()

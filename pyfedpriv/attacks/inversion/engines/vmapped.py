@@ -11,7 +11,7 @@ from ....core.devices import tensor_float
 from ....core.update import State
 from ..fused import Matching
 from ..objective import Objective
-from .base import Engine, Step
+from .base import Engine, Evaluation
 
 
 class _AffineApart(TorchFunctionMode):
@@ -47,7 +47,7 @@ class Vmapped(Engine):
             logits = self.objective.task.logits(image[None], weights)
         return self.objective.task.loss(logits, mask[None]), logits[0]
 
-    def __call__(self, images: Tensor, masks: Tensor) -> Step:
+    def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         images = images.detach().requires_grad_()
         with tensor_float(False):
             gradients, logits = self._gradients(self._weights, images, masks)
@@ -58,4 +58,4 @@ class Vmapped(Engine):
             side = self.objective.side_loss(images, masks, logits)
             outputs = {rows: slopes} | ({side: torch.ones_like(side)} if side.requires_grad else {})
             (gradient,) = torch.autograd.grad(list(outputs), images, list(outputs.values()))
-        return Step(match.loss + side.detach(), gradient.contiguous())
+        return Evaluation(match.loss + side.detach(), gradient.contiguous())

@@ -1,6 +1,6 @@
-"""Rounding each change to a few bits."""
+"""Defences that compress the update: sending only the largest changes, and rounding each to a few bits."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,21 +8,45 @@ from ..settings.base import setting
 from .step import Encoding, RandomBytes, Step
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
     from .payload import Payload
 
 
 @dataclass(frozen=True, kw_only=True)
+class TopK(Step):
+    name, changes_entries = "topk", True
+    ladder = ("keep=0.1", "keep=0.01", "keep=0.001")
+    keep: float = setting(0.01, "The share of the parameters' entries that is sent.", above=0, high=1)
+
+    def described(self) -> str:
+        return f"send only the largest {100 * self.keep:g}% of the weights' changes"
+
+    def _dropped(self, change: "Tensor", payload: "Payload") -> "Tensor":
+        count = payload.trained - math.ceil(self.keep * payload.trained)
+        return change[: payload.trained].abs().topk(count, largest=False, sorted=False).indices
+
+    def apply(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
+        return change.index_fill(0, self._dropped(change, payload), 0)
+
+    def encoded(self, encoding: Encoding, payload: "Payload") -> Encoding:
+        return encoding._replace(entries=math.ceil(self.keep * payload.trained))
+
+    def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> "Tensor":
+        """The variance of each dropped entry, which may have been as large as the least one that was sent."""
+        dropped = self._dropped(sent, payload)
+        least = sent[: payload.trained].abs().index_fill(0, dropped, math.inf).min()
+        return sent.new_zeros(len(sent)).index_fill(0, dropped, least**2)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Quantise(Step):
     name, changes_entries, random = "quantise", True, True
+    ladder = ("bits=8", "bits=4", "bits=2")
     bits: int = setting(8, "Bits for each entry of a parameter.", low=2, high=16)
 
     def described(self) -> str:
         return f"round the weights' changes to {self.bits} bits"
-
-    def strengths(self, length: Callable[[], float], model: "nn.Module") -> list[str]:
-        return [f"quantise:bits={bits}" for bits in (8, 4, 2)]
 
     def _gaps(self, change: "Tensor", payload: "Payload") -> "Tensor":
         """For each entry, the distance between its tensor's levels. Buffers are sent whole, and have 0."""
