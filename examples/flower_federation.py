@@ -16,7 +16,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
-from own_model import build, train
+from own_model import build, read, short_sgd
 
 import pyfedpriv
 
@@ -28,7 +28,9 @@ client, server = ClientApp(), ServerApp()
 def one_round(message: Message, context: Context) -> Message:
     model, number = build(), int(context.node_config["partition-id"])
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    metrics = MetricRecord({"num-examples": train(model, folders[number]), "partition-id": number})
+    images, masks = read(folders[number], size=None)
+    short_sgd(model, images, masks)
+    metrics = MetricRecord({"num-examples": len(images), "partition-id": number})
     return Message(RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics}), reply_to=message)
 
 

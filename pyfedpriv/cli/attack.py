@@ -10,7 +10,7 @@ import click
 
 from ..core.errors import InputError
 from ..settings import PRESETS, Attack, Experiment, Simulation
-from ..settings.conflicts import refuse_unused
+from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import display, options
 from .findings import print_result
 
@@ -85,6 +85,7 @@ def attack(
         raise InputError("--before and --after hold one update. Leave out --client and --round.")
     declared = {"defence"} if before else set()  # A run folder names its own.
     refuse_unused(values.keys() - declared, model, run or before, options.flag)
+    refuse_replaced(values, options.flag)
     if (pool or participant is not None) and not run:
         raise InputError(f"{'--pool' if pool else '--participant'} reads a run folder. Give --run.")
 
@@ -130,12 +131,15 @@ def _simulate_and_attack(
 ) -> Iterator["Result"]:
     from ..attacks.unmixing.requirements import check_priors
     from ..core.plugins import load_function
+    from ..data.pairs import check_pairs
     from ..experiments.layers import attack_clients, check_client, train_clients
 
     check_client(max(clients), len(priors))
     check_priors(priors, settings, simulated=True)
     for reference in filter(None, (settings.inversion.term, settings.inversion.attack)):
         load_function(reference)
+    if settings.unmixing.imaging_from is not None:
+        check_pairs(Path(settings.unmixing.imaging_from))
     task, updates = train_clients(priors, settings.simulation, model=model, **common)
     yield from attack_clients(task, [u for u in updates if set(u.clients) & set(clients)], priors, settings, **common)
 

@@ -7,7 +7,7 @@ import click
 
 from ..defences import CHOICES, tidied
 from ..settings import Trial
-from ..settings.conflicts import refuse_unused
+from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import display, options
 
 
@@ -43,6 +43,7 @@ def defend(folder: Path, **flags: Any) -> None:
     for text in flags["defences"]:
         tidied(text)
     refuse_unused(values, flags["model"], spell=options.flag)
+    refuse_replaced(values, options.flag)
 
     from ..sweep import defending
 
@@ -61,6 +62,8 @@ def _print(result: dict[str, Any]) -> None:
     for row in result["defences"]:
         if row["privacy"]:
             click.echo(f"{row['defence']}: {privacy_text(row['privacy'])}")
+    for note in result["warnings"]:
+        display.note(f"Warning: {note}")
     for note in result["not_tried"]:
         click.echo(f"Not tried: {note}")
     click.echo(f"{result['summary']} {result['action']}")

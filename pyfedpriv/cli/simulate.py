@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from ..settings import PRESETS, Simulation
-from ..settings.conflicts import refuse_unused
+from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import display, options
 
 
-@click.command(cls=options.Command, settings=[Simulation()], first="--client --out --rounds --defence --model")
+@click.command(cls=options.Command, settings=[Simulation()], first="--client --out --rounds --defence --model --train")
 @options.clients(required=True)
 @click.option("--keep", type=click.IntRange(min=1), default=1, show_default=True, help="Keep this many last rounds.")
 @options.model
@@ -33,6 +33,7 @@ def simulate(
     values = options.given(values)
     settings = Simulation().updated(PRESETS.get(preset or "", {}) | values)
     refuse_unused(values, model, spell=options.flag)
+    refuse_replaced(values, options.flag)
 
     from ..core.devices import choose_device
     from ..core.outputs import staged
@@ -62,6 +63,8 @@ def simulate(
     size = size_text(simulated.task.image_shape)
     rows = [(index, held.source, len(held.cells), size) for index, held in enumerate(simulated.truth.clients)]
     display.table(["client", "folder", "images", "pixels"], rows)
+    for note in simulated.notes:
+        display.note(f"Warning: {note}")
     if simulated.privacy:
         click.echo(privacy_text(simulated.privacy))
     click.echo(f"Trained to round {last}. Wrote {out}")

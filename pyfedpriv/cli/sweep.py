@@ -35,7 +35,10 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
 
     planned = driver.plan_sweep(file)
     headlines = JOBS[planned.job].headlines
-    for warning in dict.fromkeys(text for p in planned.points for text in JOBS[planned.job].warnings(p.plan.values)):
+    plans = [point.plan for point in planned.points]
+    for warning in dict.fromkeys(
+        text for plan in plans for text in (*JOBS[planned.job].warnings(plan.values), *plan.notes)
+    ):
         display.note(warning)
     with locked(out):
         store = Store(out)

@@ -48,8 +48,14 @@ def load_function(reference: str) -> Callable[..., Any]:
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
     with blaming(f"{path} failed to load"):
-        # Not through the loader, whose bytecode cache misses an edit made within the same second.
-        exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+        try:
+            # Not through the loader, whose bytecode cache misses an edit made within the same second.
+            exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+        except SystemExit as error:
+            raise InputError(
+                f"{path} exits when it is loaded. Keep a script's own work, such as reading its arguments, under "
+                '`if __name__ == "__main__":`.'
+            ) from error
     function = getattr(module, name, None)
     if not callable(function):
         raise InputError(f"{path} defines no function called {name}. Check the name after the colon.")

@@ -62,3 +62,8 @@ def read_pairs(folders: list[Path], size: int | tuple[int, ...] | None = None) -
         return Pairs(tuple(names), np.concatenate(masks), np.concatenate(images))
 
     return list(map(cut, listed))
+
+
+def check_pairs(folder: Path) -> None:
+    """Refuse a folder whose pairs cannot be read, whatever size they will be cut to."""
+    read_pairs([folder], 1)

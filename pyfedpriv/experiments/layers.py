@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -59,12 +60,18 @@ def attack_clients(
     device: torch.device | str = "cpu",
     progress: Progress = silent,
 ) -> Iterator[Result]:
-    """Attack updates that `train_clients` made from the same priors and seed."""
-    kept = {name: masks.resized(settings.simulation.size) for name, masks in split_classes(priors, seed)[1].items()}
-    observer = Observer(task, kept, settings, seed=seed, device=device)
-    for update in updates:
-        result, held = observer.attack(update, progress=progress), [list(priors)[client] for client in update.clients]
-        yield dataclasses.replace(result, update=result.update | {"simulated": True}, held=held)
+    """Attack updates that `train_clients` made from the same priors and seed.
+
+    The observer is told how many images the client held, as a FedAvg server is, unless the settings say otherwise.
+    """
+    holdings, rest = split_classes(priors, seed)
+    kept = {name: masks.resized(settings.simulation.size) for name, masks in rest.items()}
+    sizes = [min(len(holding.examples), settings.simulation.images) for holding in holdings]
+    for told, group in groupby(updates, lambda update: settings.knowing_size([sizes[at] for at in update.clients])):
+        observer = Observer(task, kept, told, seed=seed, device=device)
+        for update in group:
+            result, held = observer.attack(update, progress=progress), [list(priors)[at] for at in update.clients]
+            yield dataclasses.replace(result, update=result.update | {"simulated": True}, held=held)
 
 
 def attack_client(task: Task, update: Update, priors: Priors, settings: Experiment, **options: Any) -> Result:

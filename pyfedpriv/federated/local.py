@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
+from ..core.errors import InputError
 from ..core.task import Task
 from ..core.update import State
 from ..defences import Defence
+from ..models.recipes import run_recipe
 from ..settings import Training
 
 
@@ -50,13 +52,25 @@ def _plain_steps(
             yield
 
 
+def check_beside_recipe(defence: str | None) -> None:
+    """Refuse a defence that would have to take the place of the user's recipe."""
+    if own := [step.name for step in Defence.parse(defence).steps if step.trains]:
+        raise InputError(
+            f"{own[0]} replaces the clients' training, and so does --train. Leave one of them out, or choose a defence "
+            "that applies to the update, such as noise."
+        )
+
+
 def train_locally(
     task: Task, client: Client, training: Training, generator: np.random.Generator, guidance: State | None = None
 ) -> None:
-    """Train the task's model in place for one round.
+    """Train the task's model in place for one round, by its recipe if it has one.
 
     Guidance scales each entry's step. Scaling its gradient would do the same under SGD, but Adam would undo it.
     """
+    if task.train:
+        run_recipe(task, client.images, client.labels)
+        return
     task.model.train()
     named = {name: value for name, value in task.model.named_parameters() if value.requires_grad}
     optimiser: torch.optim.Optimizer

@@ -13,7 +13,7 @@ from ..core.update import Aggregator, State, Update, listing, rounded_like, snap
 from ..defences import Defence
 from ..defences.payload import Payload
 from ..settings import Training
-from .local import Client, train_locally
+from .local import Client, check_beside_recipe, train_locally
 
 
 def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
@@ -40,6 +40,8 @@ class Federation:
     guidance: State | None = None
 
     def __post_init__(self) -> None:
+        if self.task.train:
+            check_beside_recipe(self.training.defence)
         self.payload = Payload(self.task.model, Defence.parse(self.training.defence))
         self.payload.defence.check(self.task.model)
         self.state = snapshot(self.task.model)
@@ -103,6 +105,10 @@ class Federation:
             when, rate = (f"round {self.round}", "rate") if self.round else ("the exploration", "explore_rate")
             raise ComputationError(
                 f"Training diverged in {when} on client {index}: {listing(broken, 2)} are no longer finite. "
-                f"Lower the {rate} from {training.rate:g}."
+                + (
+                    "Lower the rate in your function."
+                    if self.task.train
+                    else f"Lower the {rate} from {training.rate:g}."
+                )
             )
         return state

@@ -24,6 +24,7 @@ from ..defences import Defence
 from ..models import build_segmenter
 from ..models.checking import check_segmenter
 from ..models.checkpoints.matching import load_state
+from ..models.recipe_check import check_recipe
 from ..models.tasks import build_task
 from ..mpc.local import local_mean
 from ..mpc.shares import check_company
@@ -77,6 +78,8 @@ class Simulated:
     federation: Federation
     truth: Truth
     privacy: dict[str, Any] | None
+    notes: Sequence[str] = ()
+    """Warnings about the recipe."""
 
     @property
     def task(self) -> Task:
@@ -116,6 +119,7 @@ def simulate(
     if secure := Defence.parse(training.defence).secure:
         check_company(len(clients))
     federation = Federation(task, clients, training, seed, local_mean if secure else plain_mean)
+    notes = check_recipe(task, min(samples))
 
     def sent(update: Update) -> None:
         if update.round in rounds and secure:
@@ -132,4 +136,4 @@ def simulate(
     progress("Training", training.rounds, training.rounds)
     held = [Held([h.label], list(h.examples.names), h.examples.fingerprints(), h.source) for h in holdings]
     spent = federation.payload.defence.privacy(samples, (training, [training.rounds] * len(clients)))
-    return Simulated(federation, Truth(held, {**settings.flat(), "seed": seed}), spent)
+    return Simulated(federation, Truth(held, {**settings.flat(), "seed": seed}), spent, notes)

@@ -10,6 +10,7 @@ from itertools import count
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.apart import copied, plain_torch
@@ -21,6 +22,9 @@ from .recipes import call_recipe, contained, recipe_title, take_weights
 
 _STEPS = 3  # Enough to get past a schedule's first step, and for a rate that is far too high to show.
 _MOST_IMAGES = 1024  # More than a batch, so that a loader that drops its last short batch still has one.
+_SHIFT = (
+    2.5  # Deviations. A jitter of the brightness moves the mean grey by less, and the usual normalisations by more.
+)
 _ADVICE = "It must train the model that it is given, in place."
 
 
@@ -157,21 +161,42 @@ def _trial(task: Task, images: Tensor, labels: Tensor, seed: int) -> dict[str, s
     return states
 
 
+def _fed_otherwise(task: Task, images: Tensor, labels: Tensor) -> bool:
+    """Whether the recipe's first batch lies far from where the task's own transform puts those images."""
+    means: list[float] = []
+
+    def look(module: nn.Module, inputs: tuple[object, ...]) -> None:
+        if not means and type(module) is type(task.model) and inputs and isinstance(inputs[0], Tensor):
+            means.append(float(inputs[0].detach().float().mean()))
+
+    with register_module_forward_pre_hook(look):
+        _trial(task, images, labels, 0)
+    expected = task.transform(images)
+    return any(abs(mean - expected.mean()) > _SHIFT * expected.std() for mean in means)
+
+
 @plain_torch()
-def check_recipe(task: Task, client_size: int | None = None) -> list[str]:
+def check_recipe(task: Task, client_size: int | None = None, *, scoring: bool = False) -> list[str]:
     """Refuse a `task.train` that does not train the model, and return warnings about one that does.
 
     It is started twice on made-up images, as many as a client holds (100 unless told), and stopped after its first
     few optimiser steps. A generator that ends in the same state from two different seeds was seeded by the recipe.
+    With `scoring`, the task will run the trained model by itself, and so must feed it as the recipe does.
     """
     if task.train is None:
         return []
     _check_signature(task)
     images, labels = _made_up(task, min(client_size or 100, _MOST_IMAGES))
     first, second = (_trial(task, images, labels, seed) for seed in range(2))
+    notes = []
     if seeded := [name for name in first if first[name] == second[name]]:
-        return [
+        notes.append(
             f"{recipe_title(task)} seeds {' and '.join(seeded)} itself, so every replay of it shuffles and augments "
             "alike, and hides how much rounds vary. Remove the seeding from the function: --seed makes it repeatable."
-        ]
-    return []
+        )
+    if scoring and _fed_otherwise(task, images, labels):
+        notes.append(
+            f"{recipe_title(task)} seems to normalise its images otherwise than they are when the model is scored, "
+            "which would spoil the Dice. Give its mean and deviation as --input-mean and --input-std."
+        )
+    return notes

@@ -30,8 +30,7 @@ def contained(title: str, seed: int) -> Iterator[None]:
             yield
     except SystemExit as error:
         raise InputError(
-            f"{title} calls sys.exit({error.code!r}). Let it return instead, and keep a script's own work, such as "
-            'reading its arguments, under `if __name__ == "__main__":`.'
+            f"{title} calls sys.exit({error.code!r}). Let it return instead, and not read the command line."
         ) from error
     finally:
         if torch.get_num_threads() != threads:

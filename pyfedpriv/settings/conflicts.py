@@ -1,10 +1,12 @@
-"""Settings that would have no effect beside the user's own model or update."""
+"""Settings that would have no effect beside the user's own model, recipe or update."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from ..core.errors import InputError
 from .interface import Interface
 from .segmentation import Network, Simulation
+
+_REPLACED = ("epochs", "rate", "optimiser", "batch_size", "momentum", "algorithm")
 
 
 def refuse_unused(
@@ -17,4 +19,13 @@ def refuse_unused(
     if model and (names := [name for name in unused if name in Network().flat()]):
         raise InputError(
             f"{spell(names[0])} shapes the built-in model, which {spell('model')} replaces. Give one of them."
+        )
+
+
+def refuse_replaced(given: Mapping[str, object], spell: Callable[[str], str] = str) -> None:
+    """Refuse a setting of the built-in training that is `given` beside a recipe."""
+    if given.get("train") and (names := [name for name in _REPLACED if given.get(name) is not None]):
+        raise InputError(
+            f"{spell(names[0])} sets the built-in training, which {spell('train')} replaces. Leave it out, and set it "
+            "in your function."
         )

@@ -1,7 +1,7 @@
 """Settings of a simulated federation of segmenters, and of the attack on it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from .base import Settings, setting
 from .interface import Interface
 
 TUNED = ("lambda_dummy", "blur", "morphology")
+_FEWEST_IMAGES, _MOST_IMAGES = 2, 100_000
 
 
 def defence_setting() -> Any:
@@ -118,7 +119,7 @@ class Unmixing(Settings):
     batches: int = setting(5, "Batches of 10 images to simulate from each quarter of a class.", low=3, high=25)
     single_cells: str | None = setting(None, "Also ask which cells of this class the client held.", metavar="CLASS")
     client_size: int | None = setting(
-        None, "Images that the client holds. Without it: 100.", low=2, high=100_000, metavar="N"
+        None, "Images that the client holds. Without it: 100.", low=_FEWEST_IMAGES, high=_MOST_IMAGES, metavar="N"
     )
     imaging_from: str | None = setting(
         None, "Fit the simulated imaging to a few real pairs, in DIR/images and DIR/masks.", metavar="DIR"
@@ -146,6 +147,11 @@ class Attack(Settings):
             raise InputError("single_cells comes from unmixing. Set method to auto or unmix.")
         if self.method == "unmix" and (self.inversion.term or self.inversion.attack):
             raise InputError("term and attack change the inversion. Set method to auto or inversion.")
+
+    def knowing_size(self, sizes: Sequence[int]) -> Self:
+        """For an observer who is told how many images some clients hold. A `client_size` that is set stays."""
+        mean = min(max(round(sum(sizes) / len(sizes)), _FEWEST_IMAGES), _MOST_IMAGES)
+        return self.updated({"client_size": self.unmixing.client_size or mean})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,8 +44,10 @@ def defend(
     sources = {"priors": str(priors), "clients": list(map(str, clients)), "model": model}
     named = sources | {"weights": weights and str(weights), "seed": seed}
     values, reader = dict(settings.flat().items() - Trial().flat().items()) | named, Reader(Path())
-    _, roles, module = DefendJob().prepare(values, reader)
-    chosen, notes = ladder(defences, module, lambda: first_length(roles, settings.simulation, module, seed))
+    plan, roles, module = DefendJob().prepare(values, reader)
+    chosen, notes = ladder(
+        defences, module, lambda: first_length(roles, settings.simulation, module, seed), "train" in plan.inputs
+    )
     sweep = driver.plan_points("defend", [({"defence": text}, values | {"defence": text}) for text in chosen], reader)
     about = {"points": [point.key for point in sweep.points], "dice_loss": dice_loss}
     with locked(out):
@@ -61,6 +63,7 @@ def defend(
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")
         result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss) | about
         result |= {"not_tried": notes, "clients": [holding.label for holding in roles.training]}
+        result["warnings"] = list(plan.notes)
         result["settings"] = settings.flat() | named
         pages = {out / name: data for name, data in defence_files(result, command).items()}
         write_together(pages | {marker: json_bytes(result)})

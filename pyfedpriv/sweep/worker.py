@@ -11,8 +11,8 @@ import torch
 from ..core.devices import choose_device
 from ..core.errors import ComputationError, InputError
 from ..core.plugins import describe
-from .code import Code
 from .jobs import JOBS
+from .packing import Packed
 
 SHARED = "shared"
 
@@ -41,7 +41,7 @@ def carry_out(device: str, threads: int, order: Order, shared: bytes | None, *co
         torch.set_num_threads(threads)
         with ExitStack() as stack, redirect_stdout(sys.stderr):
             inputs = {
-                name: stack.enter_context(content.unpacked()) if isinstance(content, Code) else content
+                name: stack.enter_context(content.unpacked()) if isinstance(content, Packed) else content
                 for name, content in zip(order.input_names, contents, strict=True)
             }
             job = JOBS[order.job]

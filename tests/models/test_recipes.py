@@ -125,6 +125,16 @@ def test_the_check_stops_a_long_round_and_leaves_the_model(priors):
     assert log[-1] == 3
 
 
+def test_scoring_needs_to_be_told_the_recipe_s_normalisation(priors):
+    def train(model, images, labels):
+        sgd(model, (images - 0.5) / 0.25, labels)
+
+    (note,) = check_recipe(make_task(build(), priors, train=train), scoring=True)
+    assert "--input-mean" in note
+    assert check_recipe(make_task(build(), priors, train=train, input_mean=0.5, input_std=0.25), scoring=True) == []
+    assert check_recipe(make_task(build(), priors, train=sgd), scoring=True) == []
+
+
 def on_a_copy(model, images, labels):
     sgd(trained := copy.deepcopy(model), images, labels)
     return trained

@@ -20,6 +20,12 @@ def term(images, masks, logits):
         pathlib.Path({folder!r}, f"{{ray.get_runtime_context().get_node_id()}} {{os.getpid()}}").touch()
     return images.mean((1, 2, 3))
 """
+RECIPE = """
+def train(model, images, labels):
+    (model(images) - labels).square().mean().backward()
+    for value in model.parameters():
+        value.data -= 0.1 * value.grad
+"""
 
 
 def on_two_nodes():
@@ -38,6 +44,7 @@ def on_two_nodes():
             # From here on, no node can read the inputs from a disk.
             shutil.rmtree("scll")
             Path("witness.py").unlink()
+            Path("recipe.py").unlink()
             os.kill(int(workers[0].name.split()[1]), signal.SIGKILL)
         cluster.shutdown()
     sys.exit(sweep.returncode)
@@ -50,7 +57,8 @@ def test_two_nodes_with_a_worker_killed(cli, sweeps):
     command = isolated(sys.executable, __file__)
     Path("workers").mkdir()
     Path("witness.py").write_text(WITNESS.format(folder=str(Path("workers").resolve())))
-    sweeps.write("term = 'witness.py:term'\n[grid]\nclient = [0, 1]\nalpha = [0, 0.5]\n")
+    Path("recipe.py").write_text(RECIPE)
+    sweeps.write("term = 'witness.py:term'\ntrain = 'recipe.py:train'\n[grid]\nclient = [0, 1]\nalpha = [0, 0.5]\n")
     cli("sweep", "sweep.toml", "--out", "local", "--device", "cpu")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "CUDA_VISIBLE_DEVICES": ""}
     quiet["RAY_worker_niceness"] = "0"  # At Ray's low priority, its workers starve on a busy machine.

@@ -9,6 +9,7 @@ from ...core.errors import InputError
 from ...core.update import Update
 from ...defences import NONE, Defence, tidied
 from ...defences.noise import Noise
+from ...federated.local import check_beside_recipe
 from ...federated.simulation import simulate
 from ...settings import Simulation
 from .roles import Roles
@@ -23,16 +24,23 @@ def first_length(roles: Roles, settings: Simulation, model: nn.Module, seed: int
     return float(f"{squares**0.5:.1g}")
 
 
-def _refusal(text: str, model: nn.Module) -> str | None:
+def _refusal(text: str, model: nn.Module, recipe: bool = False) -> str | None:
     try:
+        if recipe:
+            check_beside_recipe(text)
         Defence.parse(tidied(text)).check(model)
     except InputError as error:
         return str(error)
     return None
 
 
-def ladder(asked: Sequence[str], model: nn.Module, length: Callable[[], float]) -> tuple[list[str], list[str]]:
-    """The defences, with the undefended control first; and why any of the usual ones is left out."""
+def ladder(
+    asked: Sequence[str], model: nn.Module, length: Callable[[], float], recipe: bool = False
+) -> tuple[list[str], list[str]]:
+    """The defences, with the undefended control first; and why any of the usual ones is left out.
+
+    `recipe` says whether the clients train with a function of the user's own.
+    """
     length, notes = cache(length), []
 
     chosen: list[str] = []
@@ -44,7 +52,7 @@ def ladder(asked: Sequence[str], model: nn.Module, length: Callable[[], float]) 
         chosen = ["local-bn+" * has_statistics + noise for noise in Noise().strengths(length, None)[::-1]]
         chosen += ["secure", "topk:keep=0.01", "quantise:bits=2"]
         chosen += ["local-bn", Noise().strengths(length, model)[1]] if has_statistics else []
-        if refusal := _refusal("dpsgd", model):
+        if refusal := _refusal("dpsgd", model, recipe):
             notes.append(refusal)
         else:
             chosen += ["dpsgd:sigma=1", "dpsgd:sigma=10"]

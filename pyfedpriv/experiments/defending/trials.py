@@ -60,16 +60,17 @@ class Trials:
         self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
         self._defence, self._labels = federation.payload.defence, sorted({each.label for each in roles.training})
         self._generator = stream(federation.seed, "trials")
+        attack = Attack().knowing_size([len(client) for client in federation.clients])
         # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
         self._join(0)
         bare = federation.trained(0, federation.training.updated({"defence": None}))
         lesson = Update(federation.state, bare)
-        self._plain = Unmixer(federation.task, lesson, roles.priors, Attack(), federation.seed, device)
+        self._plain = Unmixer(federation.task, lesson, roles.priors, attack, federation.seed, device)
         self._fitted = self._plain.fit(lesson)[0]
         self._adapted = None
         if self._defence.changes_entries:
             declared = dataclasses.replace(lesson, defence=federation.training.defence)
-            self._adapted = Unmixer(federation.task, declared, roles.priors, Attack(), federation.seed, device)
+            self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""

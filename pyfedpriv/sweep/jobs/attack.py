@@ -14,21 +14,24 @@ from ...audit.observed import Observed, attack_observed, from_run
 from ...audit.result import Result
 from ...core.errors import InputError
 from ...core.seeds import digest
+from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, Tiles, highest_label
 from ...data.masks import read_priors
 from ...data.tiles import cells_bytes
 from ...defences import Defence
 from ...experiments.layers import as_noise, attack_client, check_client, train_clients
+from ...federated.local import check_beside_recipe
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
 from ...models.checking import check_segmenter
+from ...models.recipe_check import check_recipe
 from ...models.tasks import task_for
 from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
-from ...settings.conflicts import refuse_unused
+from ...settings.conflicts import refuse_replaced, refuse_unused
 from ...settings.interface import names_code
-from .base import Input, Job, Plan, Reader, resolved, with_code
+from .base import PACKED, Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"
 
@@ -49,16 +52,25 @@ def _run_input(observed: Observed, model: nn.Module | None, priors: Priors) -> I
     return Input(observed, digest((observed.network, stored, observed.held), update.round, update.defence, *tensors))
 
 
-def check_model(model: nn.Module, priors: Priors, interface: Interface) -> None:
-    check_segmenter(task_for(model, priors, interface), highest_label(priors.values()))
+def _check_on_run(observed: Observed, model: nn.Module | None, priors: Priors, images: int | None) -> list[str]:
+    return check_recipe(observed.task(model, priors), images)
 
 
-def _check_simulated(network: Network, model: nn.Module | None, priors: Priors, interface: Interface) -> None:
+def check_model(model: nn.Module, priors: Priors, interface: Interface) -> Task:
+    check_segmenter(task := task_for(model, priors, interface), highest_label(priors.values()))
+    return task
+
+
+def _check_simulated(
+    network: Network, model: nn.Module | None, priors: Priors, interface: Interface, images: int
+) -> list[str]:
     try:
-        with torch.device("cpu" if model is not None else "meta"):
-            check_model(build_segmenter(network) if model is None else model, priors, interface)
+        # Ours needs no weights to be checked, unless a recipe is to train it.
+        with torch.device("meta" if model is None and interface.train is None else "cpu"):
+            task = check_model(build_segmenter(network) if model is None else model, priors, interface)
     except InputError as error:
         raise InputError(f"{'depth, size' if model is None else 'model'}: {error}") from error
+    return check_recipe(task, images)
 
 
 def _resized(priors: Priors, size: int | None) -> Priors:
@@ -84,9 +96,10 @@ class AttackJob(Job):
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
         refuse_unused(given, values["model"], values["run"])
+        refuse_replaced(given)
         size = values["size"] if values["run"] else settings.simulation.size  # A preset's is for its simulation.
         inputs = {"priors": reader.read("priors", values["priors"], read_priors_input, size)}
-        inputs |= reader.code(values, "model", "term", "attack", "loss")
+        inputs |= reader.packed(values, "model", *PACKED)
         priors, model = inputs["priors"].content, None
         if "model" in inputs:
             model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
@@ -99,11 +112,13 @@ class AttackJob(Job):
         check_client(values["client"], len(priors))
         reader.once(("split", inputs["priors"].digest), lambda: split_classes(priors, 0))
         network, interface = settings.simulation.network, reader.interface(values)
-        reader.once(
-            (network, id(model), inputs["priors"].digest, size, interface),
-            lambda: _check_simulated(network, model, _resized(priors, size), interface),
+        if interface.train:
+            check_beside_recipe(values["defence"])
+        notes = reader.once(
+            (network, id(model), inputs["priors"].digest, size, interface, values["images"]),
+            lambda: _check_simulated(network, model, _resized(priors, size), interface, values["images"]),
         )
-        return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"])
+        return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"], notes)
 
     def _plan_on_run(
         self, values: dict[str, Any], inputs: dict[str, Input], model: nn.Module | None, reader: Reader
@@ -116,7 +131,11 @@ class AttackJob(Job):
             (folder, client, round, id(model), inputs["priors"].digest, values["size"], interface),
             lambda: _run_input(next(from_run(folder, model, priors, interface, [client], round)), model, priors),
         )
-        return Plan(values, inputs | {"run": observed})
+        notes = interface.train and reader.once(
+            ("recipe", observed.digest, id(model), interface, values["client_size"]),
+            lambda: _check_on_run(observed.content, model, priors, values["client_size"]),
+        )
+        return Plan(values, inputs | {"run": observed}, notes=notes or ())
 
     def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
         model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
@@ -135,8 +154,8 @@ class AttackJob(Job):
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
     ) -> dict[str, bytes]:
         result = self._attack(values, inputs, shared, device)
-        named = {name: values[name] for name in ("priors", "model", "term", "attack", "preset", "run", "control")}
-        named |= {"loss": values["loss"]} if "loss" in inputs else {}
+        named = {name: values[name] for name in ("priors", "model", "preset", "run", "control")}
+        named |= {name: values[name] for name in PACKED if name in inputs}
         found = result.reconstruction
         found = found and dataclasses.replace(found, engine=values["attack"] or found.engine)
         return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))

@@ -13,9 +13,10 @@ from ...defences import tidied
 from ...settings import PRESETS, Interface, Settings
 from ...settings.base import SPELLINGS
 from ...settings.interface import names_code
-from ..code import Code
+from ..packing import Packed
 
 S = TypeVar("S", bound=Settings)
+PACKED = ("term", "attack", "loss", "train", "imaging_from")  # The settings that may name files of the user's.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Plan:
     values: dict[str, Any]
     inputs: dict[str, Input]
     shared: Collection[str] = ()
+    notes: Collection[str] = ()
+    """Warnings from checking its inputs."""
 
     def key(self, job: str, names: Collection[str] | None = None) -> str:
         known = self.values | {name: source.digest for name, source in self.inputs.items()}
@@ -64,25 +67,27 @@ class Reader:
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
 
-    def code(self, values: dict[str, Any], *names: str) -> dict[str, Input]:
-        def load(path: Path) -> Input:
-            code = Code.read(str(path))
-            return Input(code, digest(code.reference, code.sources))
+    def packed(self, values: dict[str, Any], *names: str) -> dict[str, Input]:
+        """The files that those settings name, ready to travel."""
+
+        def load(path: Path, name: str) -> Input:
+            files = Packed.pairs(path) if name == "imaging_from" else Packed.code(path)
+            return Input(files, files.digest())
 
         wanted = [
             name for name in names if values.get(name) is not None and (name != "loss" or names_code(values[name]))
         ]
-        return {name: self.read(name, values[name], load) for name in wanted}
+        return {name: self.read(name, values[name], load, name) for name in wanted}
 
     def interface(self, values: dict[str, Any]) -> Interface:
-        """A point's interface, in which a loss of the user's own is found from the sweep file's folder."""
-        own = {"loss": str(self.path("loss", values["loss"]))} if names_code(values["loss"]) else {}
+        """A point's interface, in which the user's own functions are found from the sweep file's folder."""
+        own = {name: str(self.path(name, values[name])) for name in ("loss", "train") if names_code(values[name])}
         return Interface().updated(values | own)
 
 
 def with_code(values: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
-    """The values, naming the user's functions where a worker has unpacked them."""
-    return values | {name: inputs[name] for name in ("term", "attack", "loss") if name in inputs}
+    """The values, naming the user's files where a worker has unpacked them."""
+    return values | {name: inputs[name] for name in PACKED if name in inputs}
 
 
 def resolved(defaults: S, values: dict[str, Any]) -> S:

@@ -36,7 +36,7 @@ def _plan(values: dict[str, Any], reader: Reader) -> tuple[Plan, nn.Module]:
         model = load_model(str(reader.path("model", values["model"]))) if "model" in inputs else None
         return classifier_task(inputs["data"].content, model, 0, "cpu").model
 
-    inputs = {"data": reader.once((path, values["size"]), read)} | reader.code(values, "model")
+    inputs = {"data": reader.once((path, values["size"]), read)} | reader.packed(values, "model")
     return Plan(values, inputs), reader.once(tuple(source.digest for source in inputs.values()), build)
 
 

@@ -15,10 +15,12 @@ from ...data.holdings import read_holding
 from ...defences import Defence
 from ...experiments.defending.roles import Roles, assign_roles
 from ...experiments.defending.study import try_defence
+from ...federated.local import check_beside_recipe
 from ...models import build_segmenter, load_model
 from ...models.checkpoints.matching import load_state
+from ...models.recipe_check import check_recipe
 from ...settings import Network, Trial
-from ...settings.conflicts import refuse_unused
+from ...settings.conflicts import refuse_replaced, refuse_unused
 from .attack import check_model, read_priors_input
 from .base import Input, Job, Plan, Reader, with_code
 
@@ -46,6 +48,9 @@ class DefendJob(Job):
         settings, given = Trial().updated(values), values
         values = self.defaults | values | settings.flat()
         refuse_unused(given, values["model"])
+        refuse_replaced(given)
+        if values["train"]:
+            check_beside_recipe(values["defence"])
         if not isinstance(values["clients"] or [], list):
             raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
         priors = reader.read("priors", values["priors"], read_priors_input, values["size"])
@@ -55,7 +60,7 @@ class DefendJob(Job):
         inputs = {
             "priors": priors,
             "clients": Input([each.content for each in clients], digest("clients", *(each.digest for each in clients))),
-            **reader.code(values, "model", "loss"),
+            **reader.packed(values, "model", "loss", "train"),
         }
         reference = values["model"] and str(reader.path("model", values["model"]))
 
@@ -66,16 +71,17 @@ class DefendJob(Job):
         if values["weights"]:
             inputs["weights"] = reader.once((values["weights"], reference, settings.simulation.network), read_weights)
 
-        def check() -> tuple[Roles, nn.Module]:
+        def check() -> tuple[Roles, nn.Module, list[str]]:
             roles = assign_roles(inputs["clients"].content, inputs["priors"].content, values["size"], values["seed"])
             model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
-            check_model(model, roles.priors, reader.interface(values))
-            return roles, model
+            task = check_model(model, roles.priors, reader.interface(values))
+            fewest = min(values["images"], *(len(holding.examples) for holding in roles.training))
+            return roles, model, check_recipe(task, fewest, scoring=True)
 
         key = (*(each.digest for each in inputs.values()), settings.simulation.network, values["size"], values["seed"])
-        roles, model = reader.once((*key, settings.simulation.interface), check)
+        roles, model, notes = reader.once((*key, settings.simulation.interface, values["images"]), check)
         Defence.parse(values["defence"]).check(model)
-        return Plan(values, inputs), roles, model
+        return Plan(values, inputs, notes=notes), roles, model
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         return self.prepare(values, reader)[0]
@@ -86,7 +92,7 @@ class DefendJob(Job):
         roles = assign_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
         model = _build(values, inputs.get("model"), inputs.get("weights"))
         result = try_defence(roles, Trial().updated(with_code(values, inputs)), model, values["seed"], device)
-        result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss")}
+        result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss", "train")}
         return {"result.json": json_bytes(result)}
 
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
