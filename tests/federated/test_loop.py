@@ -103,8 +103,8 @@ def test_divergence_names_the_round_and_the_rate():
 def test_no_prior_is_held_by_a_client(priors):
     holdings, kept = split_classes(priors, 3)
     for holding in holdings:
-        assert len(holding.masks) == len(kept[holding.label]) == 8
-        assert not set(holding.masks.fingerprints()) & set(kept[holding.label].fingerprints())
+        assert len(holding.examples) == len(kept[holding.label]) == 8
+        assert not set(holding.examples.fingerprints()) & set(kept[holding.label].fingerprints())
 
 
 def test_a_client_with_its_own_images(tmp_path):
