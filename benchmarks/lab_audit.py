@@ -83,7 +83,16 @@ def count(audits: list[tuple[Record, Record]]) -> dict[str, str]:
 
 
 # The kind of federation, the clients' row, and what the observer has besides priors like theirs.
-CASES = [("real", "sgd", "plain"), ("design", "sgd", "plain")]
+CASES = [
+    *(
+        ("real", "sgd", "plain"),
+        ("real", "adamw100", "train"),
+        ("design", "sgd", "plain"),
+        ("design", "sgd", "libraries"),
+    ),
+    *(("design", row, "train") for row in ("adamw100", "mixed", "unlisted", "twin", "adamw300", "adamw1000")),
+    *(("design", row, "plain") for row in ("unlisted-sgd", "adamw100", "adamw300")),
+]
 
 
 @click.command(help=__doc__)

@@ -5,12 +5,14 @@ import gc
 from collections.abc import Iterable
 from itertools import chain
 from numbers import Integral
+from pathlib import Path
 from types import UnionType
 
 import numpy as np
 import torch
 
 from ..attacks.inversion.reconstruction import invert
+from ..attacks.replay.replayer import Replayer
 from ..attacks.unmixing.cells import CellScores, cell_weights
 from ..attacks.unmixing.requirements import check_priors
 from ..attacks.unmixing.unmixer import Unmixed, Unmixer
@@ -23,9 +25,12 @@ from ..core.task import Task
 from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
 from ..data.images import size_text
+from ..data.imaging_fit import fit_imaging
 from ..defences import Defence
 from ..models.checking import check_parts, check_segmenter
+from ..models.recipe_check import check_recipe
 from ..settings import Attack, Inversion, Unmixing
+from .evidence import gather
 from .result import Result
 from .verdicts import MIXED_KINDS
 
@@ -77,14 +82,24 @@ class Observer:
         own = bool(self._settings.inversion.attack)
         obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
         self._obstacles = obstacles if self._settings.method == "auto" and not own else []
-        self._latest: Unmixer | None = None
+        unmixing = self._settings.unmixing
+        self._notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
+        self._notes += check_recipe(self._task, unmixing.client_size)
+        if real := [list(priors)[index] for index in rendered_twins(priors.values())]:
+            self._notes.append(MIXED_KINDS.format(listing(real)))
+        self._imaging = (
+            fit_imaging(Path(unmixing.imaging_from), task.image_shape[1:]) if unmixing.imaging_from else None
+        )
+        self._latest: Replayer | None = None
 
-    def _unmixer(self, update: Update) -> Unmixer:
+    def _replayer(self, update: Update) -> Replayer:
+        """What simulates rounds from the update's starting weights. It holds the unmixer for them too."""
         if self._latest is None or not self._latest.serves(update):
             if self._latest:
                 self._latest = None
                 gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
-            self._latest = Unmixer(self._task, update, self._priors, self._settings, self._seed, self._device)
+            unmixer = Unmixer(self._task, update, self._priors, self._settings, self._seed, self._device)
+            self._latest = Replayer(unmixer, update, self._imaging.microscope if self._imaging else None)
         return self._latest
 
     def _checked(self, name: str, update: Update) -> Update:
@@ -93,19 +108,20 @@ class Observer:
         return update
 
     def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
-        progress("Fitting the imaging", 0, 1)
-        fit = self._unmixer(update).fit(update)
-        progress("Fitting the imaging", 1, 1)
-        rounds = [self._unmixer(each).readings(each, fit[0]) for each in earlier]
-        return self._unmixer(update).unmix(update, rounds, fit, progress)
+        rounds, fit = [], None
+        for each in earlier:
+            fit = fit or self._replayer(update).unmixer.fit(update)
+            rounds.append(self._replayer(each).unmixer.readings(each, fit[0]))
+        return gather(self._replayer(update), update, rounds, fit, progress)
 
     def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
         rounds: list[np.ndarray] = []
-        unmixer = self._latest
-        assert unmixer
+        assert self._latest
+        unmixer, fitted = self._latest.unmixer, None if found.replays else found.fitted
         for update in updates:
             progress(stage := f"Single cells, round {len(rounds) + 1}", 0, 1)
-            rounds.append(cell_weights(unmixer, update, label, found.fitted))
+            fitted = fitted or unmixer.fit(update)[0]
+            rounds.append(cell_weights(unmixer, update, label, fitted))
             progress(stage, 1, 1)
         return CellScores(label, unmixer.classes[unmixer.names.index(label)], np.mean(rounds, 0), len(rounds))
 
@@ -136,10 +152,12 @@ class Observer:
             )  # fmt: skip
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}
         used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
-        notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
-        if real := [list(self._priors)[index] for index in rendered_twins(self._priors.values())]:
-            notes.append(MIXED_KINDS.format(listing(real)))
-        return Result(found, unmixed, cells, used, about, notes=notes)
+        used["train"] = used.get("train") or (self._task.train and getattr(self._task.train, "__name__", "train"))
+        kinds = {name: own.kind for name, own in self._priors.items()}
+        return Result(
+            found, unmixed, cells, used, about, notes=list(self._notes), kinds=kinds, checkpoints=update.files,
+            imaging=self._imaging,
+        )  # fmt: skip
 
 
 def attack(

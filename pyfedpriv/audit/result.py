@@ -1,6 +1,7 @@
 """What an attack found, and `result.json`."""
 
-from dataclasses import dataclass, field, replace
+import datetime
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,18 +10,22 @@ import numpy as np
 from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.cells import CellScores
 from ..attacks.unmixing.unmixer import Unmixed
-from ..data.candidates import Priors
+from ..data.candidates import Pairs, Priors
+from ..data.imaging_fit import FittedImaging
 from ..federated.truth import Held
 from .metrics import cell_metrics, held_classes, membership_metrics
-from .verdicts import ONE_LIBRARY, Verdicts, decide, judge
+from .verdicts import ONE_LIBRARY, Verdicts, decide, judge, next_step
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Result:
-    """`held` and `held_masks` are the classes and the masks' fingerprints that the client really held, where they are
-    known. Only the metrics depend on them."""
+    """What an audit found: its verdicts, and the evidence behind them.
+
+    `held` and `held_masks` are the classes and the masks' fingerprints that the client really held, where they are
+    known. Only the metrics depend on them. `kinds` says what each class's priors were.
+    """
 
     reconstruction: Reconstruction | None
     unmixed: Unmixed | None
@@ -30,6 +35,10 @@ class Result:
     held: list[str] | None = None
     held_masks: list[str] | None = None
     notes: list[str] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)
+    checkpoints: tuple[str, ...] = ()
+    imaging: FittedImaging | None = None
+    date: str = field(default_factory=lambda: datetime.date.today().isoformat())
 
     def beside(self, held: list[Held] | None, priors: Priors) -> "Result":
         """With the truth of a run folder, if it has any."""
@@ -51,6 +60,12 @@ class Result:
     @property
     def summary(self) -> str:
         return self._decision.summary
+
+    @property
+    def _next_step(self) -> str:
+        real = all(kind == Pairs.kind for kind in self.kinds.values())
+        recipe = bool(self.settings.get("train"))
+        return next_step(self.unmixed, self._decision, recipe=recipe, real=real, imaging=bool(self.imaging))
 
     @property
     def shares(self) -> dict[str, float]:
@@ -82,13 +97,18 @@ class Result:
             "format": FORMAT,
             "method": self.settings["method"],
             "summary": self.summary,
-            "warnings": [ONE_LIBRARY, *self.notes],
+            "next_step": self._next_step,
+            "nearest": self._decision.nearest,
+            "layer": self._decision.layer,
+            "warnings": [ONE_LIBRARY] * (set(self.kinds.values()) != {Pairs.kind}) + self.notes,
             "classes": {name: self._class(name) for name in self.verdicts},
             "unmixing": self._unmixing(),
             "threshold": found and float(found.scores.mean()),
             "metrics": self.metrics,
             "held": self.held,
             "update": self.update,
+            "checkpoints": list(self.checkpoints),
+            "date": self.date,
             "engine": found and found.engine,
             "engines_passed_over": found.passed_over if found else {},
             "iterations": found and found.iterations,
@@ -111,6 +131,8 @@ class Result:
             "interval": estimate and [estimate.low, estimate.high],
             "present_above": estimate and estimate.present_above,
             "absent_below": estimate and estimate.absent_below,
+            "absent_means": estimate and estimate.absent_means,
+            "priors": self.kinds.get(name),
             "resemblance": found and found.resemblance[name],
         }
 
@@ -130,6 +152,9 @@ class Result:
             "distance": found.distance,
             "defence": found.defence,
             "rounds": found.rounds,
+            "replays": found.replays,
+            "guessed_recipe": found.recipe,
+            "microscope": self.imaging and asdict(self.imaging.microscope),
         }
 
     def _single_cells(self) -> dict[str, Any] | None:

@@ -1,23 +1,32 @@
 """From evidence to verdicts, and a sentence that says why."""
 
+import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from ..attacks.unmixing.constants import LEAST_SHARE, WORST_RATIO
+from ..attacks.unmixing.constants import WORST_RATIO
 from ..attacks.unmixing.unmixer import Unmixed
+from ..defences import Defence
 
 _LEAST_RESEMBLANCE = 0.1
 _SIGNIFICANCE = 0.05
 MOST_OTHER = 0.35
-MOST_STEPS = 200
-MOST_DISTANCE = 0.5
+MOST_DISTANCE = 0.5  # Of the weights' length. Gradients at the start cannot speak for a round that went further.
+_LONG_ROUND = 50  # Steps after which a poor fit by gradients is more likely due to the round than to the priors.
+_LAYER_SHARE = 0.75  # That the classes of one layer must have together for the layer to be named.
+_LAYER = re.compile(r"(?<![a-z])(diff(?:usion)?|active|doping|poly|gate|contact|via\d*|li\d|met(?:al)?\d*)(?![a-z])")
 
 
 class Verdicts(NamedTuple):
+    """Each class's verdict and the reason. Where none is present, the `nearest` class or its `layer` may be known."""
+
     classes: dict[str, str]
     summary: str
+    nearest: str | None = None
+    layer: str | None = None
 
 
 def decide(scores: dict[str, np.ndarray], resemblance: dict[str, float], tried: int = 1) -> tuple[str | None, str]:
@@ -39,19 +48,29 @@ def objection(found: Unmixed) -> str | None:
     """Why no share of this update should be trusted."""
     if found.uphill:
         return "the update raises the loss, so before and after look swapped, or a difference has the wrong sign"
-    if (ratio := min(found.calibrated.ratios.values())) > WORST_RATIO:
-        how = "no mixture of these classes comes near it" if ratio > 100 else f"{ratio:.0f} times as badly"
-        return f"the priors explain the update badly ({how}{'' if ratio > 100 else ' as a simulated one'})"
+    if min(found.calibrated.ratios.values()) > WORST_RATIO:
+        return "the priors explain the update badly, as it is unlike every round that was simulated on them"
     if found.calibrated.other > MOST_OTHER:
-        return f"the priors explain the update badly ({found.calibrated.other:.0%} of it looks like other pictures)"
-    if (found.steps or 0) > MOST_STEPS:
-        return f"the client took {found.steps} steps, and the thresholds are not trusted past {MOST_STEPS}"
-    if found.distance > MOST_DISTANCE:
-        return (
-            f"the weights moved by {found.distance:.0%} of their length, as after very many or very large steps, and "
-            f"the thresholds are not trusted past {MOST_DISTANCE:.0%}"
-        )
+        return f"the priors explain the update badly, as {found.calibrated.other:.0%} of it looks like other pictures"
+    if found.distance > MOST_DISTANCE and not found.replays:
+        return f"the weights moved by {found.distance:.0%} of their length, and no such round could be replayed"
     return None
+
+
+def beyond_gradients(found: Unmixed) -> bool:
+    """Whether the training may be why gradients settled nothing, so that replaying it could."""
+    long = found.distance > MOST_DISTANCE or (found.steps or 0) > _LONG_ROUND or found.fitted.adam
+    return not found.uphill and (long or min(found.calibrated.ratios.values()) > WORST_RATIO)
+
+
+def _layer(shares: dict[str, float]) -> str | None:
+    """The layer that several classes' names have in common, if together they make up most of the update."""
+    layers = defaultdict(list)
+    for name, share in shares.items():
+        for layer in set(_LAYER.findall(name.lower())):
+            layers[layer].append(share)
+    whole = max(1.0, sum(shares.values()))
+    return next((layer for layer, own in layers.items() if len(own) > 1 and sum(own) > _LAYER_SHARE * whole), None)
 
 
 def _joined(names: list[str]) -> str:
@@ -68,21 +87,50 @@ def judge(found: Unmixed) -> Verdicts:
         for name, e in estimates.items()
     }
     ranked = sorted(estimates, key=lambda name: -estimates[name].share)
-    if present := [f"{name} (share {estimates[name].share:.2f})" for name in ranked if classes[name] == "present"]:
+    present = [f"{name} (share {estimates[name].share:.2f})" for name in ranked if classes[name] == "present"]
+    if present and found.calibrated.listed:
         return Verdicts(
             classes, f"The update points to {_joined(present)}: the closest of these classes, and a good fit."
         )
-    top = estimates[ranked[0]]
-    return Verdicts(
-        classes,
-        f"Undecided: the largest share is {top.share:.2f}, for {ranked[0]}, and an update without that class could "
-        f"show up to {min(top.present_above, 1):.2f}.",
-    )
+    top, layer = estimates[ranked[0]], _layer({name: e.share for name, e in estimates.items()})
+    if present:
+        classes = dict.fromkeys(estimates, "undecided")
+        doubt = "not clearly" if found.replays else "not"  # Replays tell unlisted classes apart far less well.
+        reason = f"closest to {ranked[0]}, but {doubt} {ranked[0]}, as the update borrows from other classes"
+    else:
+        reason = (
+            f"the largest share is {top.share:.2f}, for {ranked[0]}, and an update without that class could show up "
+            f"to {min(top.present_above, 1):.2f}"
+        )
+    summary = f"Undecided: {reason}." + (f" The layer is {layer}." if layer else "")
+    return Verdicts(classes, summary, ranked[0] if present else None, layer)
+
+
+def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: bool, imaging: bool) -> str:
+    """The one thing to do next. The flags say whether the observer had the recipe, real pairs, or the imaging."""
+    if "present" in verdicts.classes.values():
+        return (
+            "Share this client's updates only with those who may know this. To see what would stop the leak, and at "
+            "what cost, run `pyfedpriv defend` on the clients' folders."
+        )
+    if found is None:
+        return "Run the audit again with --method auto, whose verdicts are calibrated."
+    if found.uphill:
+        return "Check which checkpoint is the earlier one, and give that as --before."
+    if found.defence and Defence.parse(found.defence).random:
+        return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
+    if (verdicts.nearest and not found.replays) or found.calibrated.other > MOST_OTHER:
+        return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."
+    if not recipe:
+        return "Give the clients' training function as --train FILE.py:FUNCTION, so that the audit can replay it."
+    if not (real or imaging):
+        return "Give a few real images with their masks as --imaging-from DIR, or real pairs as the priors."
+    return "Add priors from more designs or images, and every class that the client may hold."
 
 
 MEANINGS = {
-    "present": "The closest of these classes, and a good fit. A library that is not listed can pass for its neighbour.",
-    "absent": f"A share below {LEAST_SHARE:.2f} of this update. The client may still have trained on it.",
+    "present": "The closest of these classes, and a good fit. A library that is not listed can still pass for it.",
+    "absent": "Less than the stated share of this update. The client may still have trained on it.",
     "undecided": "The evidence does not settle it. That is no sign of safety.",
 }
 MIXED_KINDS = (

@@ -40,11 +40,14 @@ def showing_progress() -> Iterator[Progress]:
     console = Console(stderr=True)
     if not console.is_terminal:
         printed: dict[str, float] = {}
+        begun: dict[str, tuple[float, int]] = {}
 
         def log(stage: str, done: int, total: int) -> None:
             if stage not in printed or done == total or time.monotonic() - printed[stage] > _SECONDS_BETWEEN_LINES:
                 printed[stage] = time.monotonic()
-                note(f"{stage}: {done}/{total}")
+                start, first = begun.setdefault(stage, (printed[stage], done))
+                left = (printed[stage] - start) * (total - done) / (done - first) if first < done < total else None
+                note(f"{stage}: {done}/{total}" + (f", about {left:.0f} s left" if left else ""))
 
         yield log
         return

@@ -17,29 +17,37 @@ def _figures(metrics: dict[str, float] | None) -> str:
     return ", ".join(f"{labels.get(name, name)} {value:.3f}" for name, value in (metrics or {}).items())
 
 
-def _row(name: str, entry: dict[str, Any], result: "Result") -> dict[str, object]:
+def _row(name: str, entry: dict[str, Any], result: "Result", ranked: bool) -> dict[str, object]:
     row: dict[str, object] = {"class": name}
-    if result.unmixed:
+    if result.unmixed and ranked:
         row |= {"share": f"{entry['share']:.2f}", "interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
-    if found := result.reconstruction:
+    if (found := result.reconstruction) and (ranked or not result.unmixed):
         row |= {"priors inverted": len(result.scores[name]), "mean Dice": f"{entry['score']:.3f}"}
         row |= {} if result.unmixed else {"above pooled mean": (result.scores[name] > found.scores.mean()).sum()}
-    return row | {"verdict": entry["verdict"]}
+    bound = f" (below {entry['absent_means']:.2f} of this update)" if entry["verdict"] == "absent" else ""
+    return row | {"verdict": entry["verdict"] + bound}
 
 
 def print_result(result: "Result") -> None:
-    data, verdicts = result.to_dict(), result.verdicts.values()
+    from ..report.wording import headline, is_ranked, subject
+
+    data = result.to_dict()
+    click.echo(f"{subject(data)}\n{headline(data)}.")
     if result.update["simulated"]:
         click.echo("Simulated: a client for each class trained on half of its cells; the attack used the other half.")
-    rows = [_row(name, entry, result) for name, entry in data["classes"].items()]
+    rows = [_row(name, entry, result, is_ranked(data)) for name, entry in data["classes"].items()]
     display.table(list(rows[0]), [list(row.values()) for row in rows])
-    caveat = "A library that is not listed can pass for its neighbour." if "present" in verdicts else None
-    click.echo(f"{result.summary} {caveat or 'That is no sign of safety.'}")
-    if "absent" in verdicts:
-        click.echo("absent means a share below 0.10 of this update.")
+    caveat = (
+        "A library that is not listed can pass for its neighbour." if "present" in result.verdicts.values() else None
+    )
+    click.echo(f"{result.summary} {caveat or 'That is no sign of safety.'}\nNext: {data['next_step']}")
     for warning in data["warnings"]:
         click.echo(warning)
-    if unmixing := data["unmixing"]:
+    if (unmixing := data["unmixing"]) and unmixing["replays"]:
+        click.echo(
+            f"Replayed {unmixing['replays']} rounds of {unmixing['guessed_recipe'] or data['settings']['train']}."
+        )
+    elif unmixing:
         fitted = (f"{name} {v if isinstance(v, str) else round(v, 2)}" for name, v in unmixing["fitted"].items())
         click.echo(f"Fitted: {', '.join(fitted)}.")
     if result.held:

@@ -10,6 +10,8 @@ from typing import Any
 
 from .errors import ComputationError, InputError
 
+MODULE_PREFIX = "_pyfedpriv_user_"  # Of the modules that users' files are run as.
+
 
 def split_reference(reference: str) -> tuple[Path, str]:
     file, _, name = reference.rpartition(":")
@@ -42,7 +44,7 @@ def load_function(reference: str) -> Callable[..., Any]:
     """Run the file, as Python would run a script (it can import its neighbours), and return the function."""
     path, name = split_reference(reference)
     place = hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]
-    spec = importlib.util.spec_from_file_location(f"_pyfedpriv_user_{place}", path)
+    spec = importlib.util.spec_from_file_location(MODULE_PREFIX + place, path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (folder := str(path.resolve().parent)) not in sys.path:

@@ -27,6 +27,7 @@ class Update:
     round: int | None = None
     clients: tuple[int, ...] = ()
     defence: str | None = None
+    files: tuple[str, ...] = ()  # That it was read from, for the report.
 
     def moved(self, model: nn.Module) -> list[str]:
         """The model's trained parameters that were sent and that changed."""

@@ -18,9 +18,11 @@ from ..core.errors import InputError
 from ..core.seeds import digest, stream
 from .conditions import Conditions
 from .sem import Renderer
-from .tiles import Cells
+from .tiles import Cells, busyness
 
 _PIECE = re.compile(r"(.+)#[-\d_]+")  # A piece is named after its source, as in 07#12.
+_LEANINGS = (5, 2.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
+_SCALE_SPREAD = 1.13  # Of tiles. The scale of a client's images is seldom known better.
 
 
 class Batch(NamedTuple):
@@ -69,6 +71,12 @@ class Candidates:
 
         return draw
 
+    def like_a_client(self, count: int, generator: np.random.Generator) -> Self:
+        """So many of them, as one client might hold. Each call leans at random to busy or plain, full or empty ones."""
+        traits = np.stack([busyness(self.pixels), (self.pixels > 0).mean((1, 2))])
+        odds = np.exp(generator.normal(0, _LEANINGS) @ traits.argsort(1).argsort(1) / len(self))
+        return self[generator.choice(len(self), count, p=odds / odds.sum()).tolist()]
+
     def resized(self, size: int | None) -> Self:
         if size is None or self.shape == (size, size):
             return self
@@ -86,6 +94,11 @@ class Candidates:
     @property
     def distinct(self) -> int:
         return len(set(self.fingerprints()))
+
+    @property
+    def realistic(self) -> bool:
+        """Whether they are what a lab's own images show: real pairs, or pieces of a placed design."""
+        return self.real or all(map(_PIECE.fullmatch, self.names))
 
     def sources(self) -> list[str]:
         """The image or design that each was cut from. Pieces of a class's only design count as separate sources."""
@@ -131,6 +144,10 @@ class Tiles(Candidates):
             return Batch(conditions.fed(conditions.render(masks, generator)), masks)
 
         return draw
+
+    def like_a_client(self, count: int, generator: np.random.Generator) -> "Tiles":
+        cells = self.cells.as_in_a_design(generator)
+        return tiled(cells, count, self.shape, generator, _SCALE_SPREAD ** generator.uniform(-1, 1))
 
     @property
     def distinct(self) -> int:
@@ -180,8 +197,8 @@ def _hands(items: Any, parts: int) -> list[Any]:
     return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
 
 
-def tiled(cells: Cells, count: int, shape: tuple[int, ...], generator: np.random.Generator) -> Tiles:
-    return Tiles(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, shape, generator), cells)
+def tiled(cells: Cells, count: int, shape: tuple[int, ...], generator: np.random.Generator, scale: float = 1) -> Tiles:
+    return Tiles(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, shape, generator, scale), cells)
 
 
 def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -189,6 +206,17 @@ def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.
     top = int(mask.max())
     covers = [move((mask == label).astype(np.float32)) for label in range(top, 0, -1)] or [move(np.float32(1) * mask)]
     return (max(top, 1) - np.argmax([*covers, 1 - np.sum(covers, 0)], 0)).astype(mask.dtype)
+
+
+def bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A mask turned, zoomed and bent at random, until it is no layout."""
+    height, width = mask.shape
+    angle, zoom = generator.uniform(0, 2 * np.pi), generator.uniform(0.5, 1.2)
+    turn = zoom * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    bend = cv2.resize(generator.normal(0, 0.07, (5, 5, 2)), (width, height), interpolation=cv2.INTER_CUBIC)
+    places = np.indices((width, height)).T @ turn + (bend + generator.random(2)) * (width, height)
+    x, y = places.astype(np.float32).transpose(2, 0, 1)
+    return resampled(mask, lambda cover: cv2.remap(cover, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
 
 
 def require_priors(priors: object) -> None:

@@ -7,7 +7,7 @@ With s the etched shapes, g the beam's blur and z white noise, an image is
 where s' is another layer, seen only between the shapes. Greys are in 0..1, and lengths in pixels.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import cv2
 import numpy as np
@@ -33,6 +33,7 @@ _USUAL = {
 }
 _OUTLINE = 0.6  # How far roughness and etching reach from an edge.
 _RIM = 1.0  # The depth from which electrons escape through an edge.
+_OUTLINES = ("off_grid", "rounding", "roughness", "etch")
 _BLURS = (0.0, 0.4, 0.55, 0.7, 0.9, 1.2, 1.6, 2.2, 3.0)  # Tried in a fit.
 _SPREAD = 0.2  # How far a fitted microscope's traits vary from one client to the next.
 
@@ -58,7 +59,9 @@ def _off_the_grid(cover: np.ndarray, axis: int, generator: np.random.Generator) 
     """A mask rounds every edge to a whole pixel. This moves the edges across one axis back by up to half of one."""
     steps = np.diff(cover, axis=axis)
     shifts = generator.uniform(-0.5, 0.5, [side if at in (0, axis) else 1 for at, side in enumerate(steps.shape)])
-    before, after = (np.insert(steps * shifts.clip(*ends), at, 0, axis) for ends, at in (((0, 1), steps.shape[axis]), ((-1, 0), 0)))
+    before, after = (
+        np.insert(steps * shifts.clip(*ends), at, 0, axis) for ends, at in (((0, 1), steps.shape[axis]), ((-1, 0), 0))
+    )
     return (cover + before + after).astype(np.float32)
 
 
@@ -80,7 +83,7 @@ class Microscope:
     shading: float
     scan_lines: float
     noise: float
-    off_grid: float
+    off_grid: float  # How far edges lie between the pixels that a mask rounds them to.
     rounding: float  # Of corners.
     roughness: float  # Of the outlines.
     etch: float  # Above 0, shapes come out thinner than they were drawn.
@@ -95,9 +98,12 @@ class Microscope:
         """This one on another day. Images do not show how the outlines were etched, so that is drawn afresh."""
         varied = {name: value * generator.lognormal(0, _SPREAD) for name, value in asdict(self).items()}
         other, ground = self.random(generator), self.ground + generator.normal(0, _SPREAD * abs(self.contrast))
-        return replace(self, **varied | {"ground": ground, "roughness": other.roughness, "etch": other.etch})
+        return Microscope(**varied | {"ground": ground} | {name: getattr(other, name) for name in _OUTLINES})
 
-    def __call__(self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None) -> np.ndarray:
+    def __call__(
+        self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Images of some masks. `below` are masks of the layer that shows through, or else the same ones shuffled."""
         shape, materials = masks.shape, _materials(masks)
         solid = (masks > 0).astype(np.float32)
         cover = solid + self.off_grid * (_off_the_grid(_off_the_grid(solid, 1, generator), 2, generator) - solid)
@@ -133,5 +139,8 @@ class Microscope:
         share = float((masks > 0).mean())
         beneath = np.sqrt(max(0, rest.var() - noise - lines - shading) / max(share * (1 - share) ** 2, 0.02))
         beneath = float(min(beneath, abs(contrast) / 2))
-        deviations = np.sqrt([shading, lines, noise]).tolist()
-        return cls(ground - beneath * share, contrast + beneath * share, blur, edges, x, y, beneath, *deviations, 0, 0, 0, 0)
+        unevenness = dict(
+            zip(("shading", "scan_lines", "noise"), np.sqrt([shading, lines, noise]).tolist(), strict=True)
+        )
+        ground, contrast = ground - beneath * share, contrast + beneath * share
+        return cls(ground, contrast, blur, edges, x, y, beneath, **unevenness, **dict.fromkeys(_OUTLINES, 0.0))

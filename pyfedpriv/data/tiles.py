@@ -16,6 +16,14 @@ from ..core.seeds import digest
 FILE = "cells.safetensors"
 FORMAT = 1
 SAMPLES = 4  # A cell is kept this many times finer than its tiles, so that they can be laid at other scales.
+_MOST_SPARE = 0.8  # Of a design's area, the part that may be fillers, taps and decoupling cells.
+_PLAINEST = 12  # One in so many of a library's cells is taken for those, which have the fewest edges.
+_DESIGN_CELLS = 200
+
+
+def busyness(masks: np.ndarray) -> np.ndarray:
+    """The edges in each mask, for each pixel."""
+    return sum(np.diff(masks > 0, axis=axis).mean((-2, -1)) for axis in (-2, -1))  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,19 @@ class Cells:
     def shuffled(self, seed: int, purpose: str) -> "Cells":
         """In an order that depends on the pictures and not on their names."""
         return self[sorted(range(len(self)), key=lambda i: digest(seed, purpose, self.pictures[i]))]
+
+    def as_in_a_design(self, generator: np.random.Generator) -> "Cells":
+        """The cells of a made-up design, repeats included. Narrow cells are common, and plain ones fill the rest."""
+        widths = np.array([picture.shape[1] for picture in self.pictures], float)
+        plain = np.argsort([busyness(picture) for picture in self.pictures])[: max(2, len(self) // _PLAINEST)]
+        logic, spare, part = (
+            widths ** -generator.uniform(0, 1.5),
+            np.zeros(len(self)),
+            generator.uniform(0, _MOST_SPARE),
+        )
+        spare[plain] = generator.dirichlet([0.5] * len(plain)) / widths[plain]
+        odds = (1 - part) * logic / (logic @ widths) + part * spare
+        return self[generator.choice(len(self), _DESIGN_CELLS, p=odds / odds.sum()).tolist()]
 
     def lay(self, count: int, shape: tuple[int, ...], generator: np.random.Generator, scale: float = 1) -> np.ndarray:
         """Tiles of random cells, none of them blank. A scale of 2 shows twice the width at the same size."""

@@ -143,8 +143,9 @@ class Run:
         entry = self._updates[round, client]
         with _intact(self.folder / MANIFEST):
             before, sent, defence = self.folder / entry["before"], self.folder / entry["sent"], entry["defence"]
-        update = Update(read_checkpoint(before), read_checkpoint(sent), round, tuple(entry["clients"]), defence)
-        update.check(model, str(before), str(sent))
+        files = str(before), str(sent)
+        update = Update(read_checkpoint(before), read_checkpoint(sent), round, tuple(entry["clients"]), defence, files)
+        update.check(model, *files)
         return update
 
     def less_own(self, mean: Update, participant: int) -> Update:

@@ -81,6 +81,7 @@ def read_update(
         given = {name: start[name] + value for name, value in given.items()}
     if any(name.endswith("running_mean") for name in filled):
         given = {name: value for name, value in given.items() if name not in filled or not name.endswith(_COUNTER)}
-    update = Update(start, given, defence=tidied(defence))
+    files = tuple(str(each) for each in (before, other) if isinstance(each, str | Path))
+    update = Update(start, given, defence=tidied(defence), files=files)
     update.check(model, *names)
     return update

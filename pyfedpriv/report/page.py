@@ -5,17 +5,19 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..attacks.unmixing.constants import LEAST_SHARE
 from ..audit.result import Result
-from ..audit.verdicts import MEANINGS, objection
+from ..audit.verdicts import MEANINGS
 from .templates import data_uri, render
+from .wording import headline, is_ranked, meaning, subject
 
 _EXAMPLES = 4
 _CELLS = 20
+_EVIDENCE = {"weights": "The weights", "statistics": "BatchNorm's running statistics", "replays": "The replayed rounds"}
 
 
-def _picture(pixels: np.ndarray) -> str:
+def _picture(pixels: np.ndarray, stretched: bool = True) -> str:
     grey = cv2.normalize(pixels.astype(np.float32), np.empty(0), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
+    grey = grey if stretched else np.rint(pixels * 255).astype(np.uint8)
     return data_uri(cv2.imencode(".png", grey)[1].tobytes())
 
 
@@ -33,16 +35,23 @@ def _examples(result: Result, name: str) -> list[dict[str, Any]]:
 
 def page(result: Result, figures: dict[str, bytes], command: str | None) -> bytes:
     data = result.to_dict()
-    ranked = sorted(data["classes"].items(), key=lambda item: -(item[1]["share" if result.unmixed else "score"]))
+    entries, key = list(data["classes"].items()), "share" if result.unmixed else "score"
+    if ranked := is_ranked(data):
+        entries.sort(key=lambda item: -item[1][key])
+    pairs = zip(result.imaging.real, result.imaging.rendered, strict=True) if result.imaging else ()
     return render(
         "page.html",
         result=data,
-        classes=[{"name": name, "examples": _examples(result, name), **entry} for name, entry in ranked],
+        classes=[{"name": name, "examples": _examples(result, name), **entry} for name, entry in entries],
         figures={name: data_uri(png) for name, png in figures.items()},
         meanings={verdict: text for verdict, text in MEANINGS.items() if result.unmixed or verdict != "absent"},
-        distrusted=bool(result.unmixed and objection(result.unmixed)),
+        ranked=ranked,
+        headline=headline(data),
+        meaning=meaning(data),
+        subject=subject(data),
+        evidence=_EVIDENCE,
+        imaging=[[_picture(each, stretched=False) for each in pair] for pair in pairs],
         tuned=bool(result.reconstruction and result.reconstruction.tried > 1),
-        least_share=LEAST_SHARE,
         most_cells=_CELLS,
         command=command,
     )

@@ -118,6 +118,13 @@ class Unmixing(Settings):
     )
     batches: int = setting(5, "Batches of 10 images to simulate from each quarter of a class.", low=3, high=25)
     single_cells: str | None = setting(None, "Also ask which cells of this class the client held.", metavar="CLASS")
+    replays: int | None = setting(
+        None,
+        "Rounds to replay for each class: 0, or at least 8. Without it: 12 to 60, by their length.",
+        low=0,
+        high=1000,
+        metavar="N",
+    )
     client_size: int | None = setting(
         None, "Images that the client holds. Without it: 100.", low=_FEWEST_IMAGES, high=_MOST_IMAGES, metavar="N"
     )
@@ -129,6 +136,8 @@ class Unmixing(Settings):
         if isinstance(self.imaging_from, os.PathLike):
             object.__setattr__(self, "imaging_from", os.fspath(self.imaging_from))
         super().__post_init__()
+        if 0 < (self.replays or 0) < 8:
+            raise InputError(f"replays must be 0, or at least 8 to calibrate a verdict, not {self.replays}.")
 
 
 @dataclass(frozen=True, kw_only=True)

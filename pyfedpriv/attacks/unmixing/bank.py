@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle
 
-import cv2
 import numpy as np
 
 from ...core.seeds import stream
-from ...data.candidates import Batch, Candidates, Draw, rendered_twins, resampled
+from ...data.candidates import Batch, Candidates, Draw, bent, rendered_twins
 from ...data.conditions import Conditions
 from .constants import BATCH
 from .probe import Effects, Probe, joined
@@ -29,22 +28,12 @@ class Bank:
     images: int = 1
 
 
-def _bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    height, width = mask.shape
-    angle, zoom = generator.uniform(0, 2 * np.pi), generator.uniform(0.5, 1.2)
-    turn = zoom * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    bend = cv2.resize(generator.normal(0, 0.07, (5, 5, 2)), (width, height), interpolation=cv2.INTER_CUBIC)
-    places = np.indices((width, height)).T @ turn + (bend + generator.random(2)) * (width, height)
-    x, y = places.astype(np.float32).transpose(2, 0, 1)
-    return resampled(mask, lambda cover: cv2.remap(cover, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT))
-
-
 def decoys(draws: list[Draw], generator: np.random.Generator) -> Draw:
     """Priors turned and bent until they are no layouts. Pictures of something else then have a class to go to."""
     turns = cycle(draws)
 
     def draw(count: int, conditions: Conditions) -> Batch:
-        masks = np.stack([_bent(next(turns)(1, conditions).masks[0], generator) for _ in range(count)])
+        masks = np.stack([bent(next(turns)(1, conditions).masks[0], generator) for _ in range(count)])
         return Batch(conditions.fed(conditions.render(masks, generator)), masks)
 
     return draw

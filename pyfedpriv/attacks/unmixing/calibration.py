@@ -12,6 +12,7 @@ from scipy.special import ndtri
 
 from ...core.seeds import stream
 from .constants import (
+    ADAM_ASTRAY,
     ADAM_KEPT,
     ADAM_MARGIN,
     CLIENT_BATCHES,
@@ -20,10 +21,17 @@ from .constants import (
     LEAST_PRESENT,
     LEAST_SHARE,
     LEAST_SIGNAL,
+    MOST_ABSENT,
+    MOST_ASTRAY,
+    RATIO_WEIGHT,
     SIMULATED_CLIENTS,
+    TILE_ASTRAY,
     TILE_MARGIN,
     WORST_RATIO,
 )
+
+NO_FIT = 999.0
+"""The ratio of an update that no mixture of the classes comes near."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Reading:
 class Estimate:
     """One class's share, with its interval and its thresholds.
 
+    A share found below `absent_below` shows that the true one is below `absent_means`.
     `without` and `least` are the shares found in updates simulated without the class, and with `LEAST_SHARE` of it.
     """
 
@@ -53,6 +62,7 @@ class Estimate:
     high: float
     present_above: float
     absent_below: float
+    absent_means: float
     without: np.ndarray
     least: np.ndarray
 
@@ -62,12 +72,14 @@ class Calibrated:
     """The estimate of each class, and the share of `other` pictures.
 
     Each kind of evidence has a weight in the shares, and a ratio of its residual to that of a simulated update.
+    An update is not `listed` if it borrows from several classes, as one from outside the priors does.
     """
 
     estimates: list[Estimate]
     other: float
     ratios: dict[str, float]
     weights: dict[str, float]
+    listed: bool
 
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
@@ -102,8 +114,18 @@ class _Clients:
         left = np.sqrt(((weights @ reading.batch_products) * weights).sum(-1).clip(1e-30))
         totals, total = (weights @ reading.batch_amounts).sum(-1), reading.amounts.sum()
         if total <= defended * LEAST_SIGNAL * totals.std():  # A defended update is scaled as the simulated ones are.
-            return 999.0
-        return float(min(reading.left / total / np.median(left / np.abs(totals).clip(1e-30)), 999))
+            return NO_FIT
+        return float(min(reading.left / total / np.median(left / np.abs(totals).clip(1e-30)), NO_FIT))
+
+
+def absence(high: float) -> tuple[float, float]:
+    """`absent_below` and `absent_means` where shares are only roughly known, and the true one may be `high`."""
+    return (LEAST_SHARE if high <= MOST_ABSENT else 0.0), max(LEAST_SHARE, float(np.ceil(20 * high) / 20))
+
+
+def _astray(shares: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """How much goes, with either sign, to classes that are not `found`. The decoys count twice."""
+    return np.abs(shares) @ np.append(~found, 2)
 
 
 def _widened(estimate: Estimate, found: float) -> Estimate:
@@ -149,18 +171,29 @@ def calibrate(
 
     estimates = []
     for index, share in enumerate(shares[:-1].clip(0, 1).tolist()):
-        without, least, alike = (simulated(index, value) for value in (0, LEAST_SHARE, share))
-        low, high = (2 * share - bound(alike, (1 + side * INTERVAL) / 2) for side in (1, -1))
+        without, least, same = (simulated(index, value) for value in (0, LEAST_SHARE, share))
+        low, high = (2 * share - bound(same, (1 + side * INTERVAL) / 2) for side in (1, -1))
         # The rate holds for the audit as a whole, so the classes divide it.
         present_above = max(LEAST_PRESENT, bound(without, 1 - false_alarms / (len(shares) - 1)))
         absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
         interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (ADAM_KEPT if adam else 1))
-        estimates.append(Estimate(share, *interval, present_above, absent_below, without, least))
+        absent = absence(interval[1]) if margin else (absent_below, LEAST_SHARE)
+        estimates.append(Estimate(share, *interval, present_above, *absent, without, least))
+    above = np.array([each.share > each.present_above for each in estimates])
+    alike = _composition(shares * np.append(above, False))
+    usual = _astray(np.tensordot(weights, [clients.found(reading, alike) for reading in readings], 1), above)
+    astray = _astray(shares, above) + RATIO_WEIGHT * (weights @ stretches - 1) - np.quantile(usual, 0.9)
+    listed = bool(astray < MOST_ASTRAY + ADAM_ASTRAY * adam + TILE_ASTRAY * tiles)
     found = sum(each.share for each in estimates if each.share > each.present_above)
     estimates = [_widened(each, found) if each.share > each.present_above else each for each in estimates]
     names = [reading.evidence for reading in readings]
-    by_evidence = (dict(zip(names, values.tolist(), strict=True)) for values in (ratios, weights))
-    return Calibrated(estimates, float(shares[-1].clip(0, 1)), *by_evidence)
+    return Calibrated(
+        estimates,
+        float(shares[-1].clip(0, 1)),
+        dict(zip(names, ratios.tolist(), strict=True)),
+        dict(zip(names, weights.tolist(), strict=True)),
+        listed,
+    )
 
 
 def pooled(rounds: Sequence[Sequence[Reading]]) -> list[Reading]:

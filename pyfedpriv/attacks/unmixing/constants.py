@@ -32,6 +32,12 @@ ADAM_MARGIN = 0.2  # Adam moves the weights far enough to change the gradients, 
 ADAM_KEPT = 0.6  # It also evens the shares out, so that a class may show only this part of its own.
 TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
 FOUND_MARGIN = 0.04  # In a real round, one class's steps change the gradients of the next.
+MOST_ABSENT = 0.5  # Where a share of 0.10 would not show, `absent` states a larger one, up to this.
+
+# Whether the closest class is the client's. Set on clients whose library was left out of the priors.
+RATIO_WEIGHT = 0.3  # Of the residual's ratio above 1, beside the shares that go astray.
+MOST_ASTRAY = 0.42  # Beyond what simulated clients show. Listed libraries mostly stay 0.2 below it.
+ADAM_ASTRAY, TILE_ASTRAY = 0.55, 0.35  # More under Adam, which scatters shares, and where the scale is only fitted.
 
 # Single cells
 PILOT_CELLS, PILOT_RENDERS = 100, 4  # Enough to see in which entries cells differ.

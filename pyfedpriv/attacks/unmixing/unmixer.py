@@ -37,7 +37,8 @@ class Unmixed:
     """The evidence that unmixing gives on one update, or on several `rounds` of a client.
 
     `distance` is how far the weights moved, over their length. `residual` is the part of the update that no mixture
-    explains. An `uphill` update raises the loss.
+    explains. An `uphill` update raises the loss. If the evidence is from `replays`, the `recipe` is the usual one
+    that was guessed, or None for the task's own.
     """
 
     classes: list[str]
@@ -45,10 +46,12 @@ class Unmixed:
     fitted: Fitted
     steps: int | None
     distance: float
-    residual: float
+    residual: float | None
     defence: str | None
-    rounds: int
-    uphill: bool
+    rounds: int = 1
+    uphill: bool = False
+    replays: int = 0
+    recipe: str | None = None
 
     @property
     def estimates(self) -> dict[str, Estimate]:
@@ -69,10 +72,10 @@ class Unmixer:
         # In an order that their names have no part in.
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
         self.classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
-        self._axes = [axis for axis in REACH if any(axis in own.axes for own in self.classes)]
+        self.axes = [axis for axis in REACH if any(axis in own.axes for own in self.classes)]
         self._labels = highest_label(self.classes)
         count = min(FOLDS, *(own.most_parts for own in self.classes))
-        self._folds = list(map(list, zip(*(own.dealt(count, seed, "folds") for own in self.classes), strict=True)))
+        self.folds = list(map(list, zip(*(own.dealt(count, seed, "folds") for own in self.classes), strict=True)))
         # A sketch takes 0.7 MB for each class, or 5 against a defence. A bank and its regression take 13 each.
         self._sketch = lru_cache(max(16, (48 if self._defended else 384) // len(priors)))(self._new_sketch)
         self._bank = lru_cache(1)(self._new_bank)
@@ -93,9 +96,9 @@ class Unmixer:
 
     def _new_bank(self, conditions: Conditions) -> Bank:
         """Against a defence each update needs a regression of its own, which rows of whole batches keep quick."""
-        batches = self.settings.unmixing.batches * FOLDS // len(self._folds) + self._defended
+        batches = self.settings.unmixing.batches * FOLDS // len(self.folds) + self._defended
         progress = partial(self._progress, "Simulating updates")
-        return simulate(self.probe, self._folds, conditions, batches, self._defended, self.seed, progress)
+        return simulate(self.probe, self.folds, conditions, batches, self._defended, self.seed, progress)
 
     def _noise(self, update: Update) -> tuple[Effects, Effects] | None:
         """The update's effects, and the variance that its defence added to each."""
@@ -119,17 +122,26 @@ class Unmixer:
         found = self._new_regressions(noise, fitted) if (noise := self._noise(update)) else self._undefended(fitted)
         return [each for each in zip(Effects._fields, found, self.probe.read(update), strict=False) if len(each[2])]
 
+    def looks_like_adam(self, update: Update) -> bool:
+        gradients = torch.cat([self._sketch(start).effects.weights for start in starts(self._labels)])
+        return looks_like_adam(self.probe.read(update).weights, gradients, self._defended)
+
+    def distance(self, update: Update) -> float:
+        """How far the client moved the weights, over their length. A defence's noise is taken out, with a margin."""
+        change, noise = self.probe.read(update).weights, self._noise(update)
+        square = float(change.double().square().sum() - (1.05 * noise[1].weights.sum() if noise else 0))
+        return float(np.sqrt(max(0.0, square)) / self.probe.start.norm().clamp_min(1e-30))
+
     def fit(self, update: Update) -> tuple[Fitted, bool]:
         """The client that explains the update best, and whether the update's negative is explained better still."""
         change, noise = self.probe.read(update).weights, self._noise(update)
-        gradients = torch.cat([self._sketch(start).effects.weights for start in starts(self._labels)])
-        adam = looks_like_adam(change, gradients, self._defended)
+        adam = self.looks_like_adam(update)
 
         @cache
         def unexplained(conditions: Conditions, sign: int = 1) -> float:
             return self._on_weights(self._sketch(conditions), adam, noise).unexplained(sign * change)
 
-        best = search(unexplained, self._axes, self._labels)
+        best = search(unexplained, self.axes, self._labels)
         backwards = (unexplained(start, -1) for start in starts(self._labels))
         uphill = not self.probe.steps(update) and min(backwards) < min(GOOD_FIT, unexplained(best))
         return Fitted(best, adam), uphill
@@ -139,7 +151,7 @@ class Unmixer:
 
     def calibrated(self, readings: list[Reading], adam: bool) -> Calibrated:
         rate = self.settings.unmixing.false_alarms
-        return calibrate(readings, rate, self.seed, adam=adam, tiles="scale" in self._axes, defended=self._defended)
+        return calibrate(readings, rate, self.seed, adam=adam, tiles="scale" in self.axes, defended=self._defended)
 
     def unmix(
         self, update: Update, earlier: Sequence[list[Reading]] = (), fit: tuple[Fitted, bool] | None = None,
@@ -147,11 +159,12 @@ class Unmixer:
     ) -> Unmixed:  # fmt: skip
         """Unmix an update, pooled with the readings of the client's `earlier` rounds. `fit` saves fitting it again."""
         self._progress = progress
+        progress("Fitting the imaging", 0, 1)
         fitted, uphill = fit or self.fit(update)
+        progress("Fitting the imaging", 1, 1)
         calibrated = self.calibrated(pooled([self.readings(update, fitted), *earlier]), fitted.adam)
-        (_, regression, change), noise = self.regressions(update, fitted)[0], self._noise(update)
-        moved = np.sqrt(max(0.0, float(change.double().square().sum() - (1.05 * noise[1][0].sum() if noise else 0))))
-        distance, steps = float(moved / self.probe.start.norm().clamp_min(1e-30)), self.probe.steps(update)
+        _, regression, change = self.regressions(update, fitted)[0]
+        distance, steps = self.distance(update), self.probe.steps(update)
         return Unmixed(
             self.names, calibrated, fitted, steps, distance, regression.unexplained(change), update.defence,
             1 + len(earlier), uphill,

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...attacks.replay.replayer import Replayer
 from ...attacks.unmixing.unmixer import Unmixer
 from ...audit.auc import Auc, auc_of
 from ...audit.verdicts import judge
+from ...core.errors import ComputationError
 from ...core.seeds import stream
 from ...core.update import Update, rounded_like
 from ...federated.loop import Federation, plain_mean
@@ -42,7 +44,9 @@ class _Scores:
         self._pairs: defaultdict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
 
     def add(self, attack: str, label: str, member: bool, score: float) -> None:
-        self._pairs[attack, label].append((member, np.nan_to_num(score)))
+        if not np.isfinite(score):  # It would tie with every other, and the defence would seem to hold.
+            raise ComputationError(f"The {attack} attack gave a score that is not finite.")
+        self._pairs[attack, label].append((member, score))
 
     def aucs(self) -> dict[str, Auc]:
         """Each attack's AUC, for the class on which it did best."""
@@ -67,10 +71,14 @@ class Trials:
         lesson = Update(federation.state, bare)
         self._plain = Unmixer(federation.task, lesson, roles.priors, attack, federation.seed, device)
         self._fitted = self._plain.fit(lesson)[0]
-        self._adapted = None
+        self._adapted, self._replayer = None, None
+        declared = dataclasses.replace(lesson, defence=federation.training.defence)
         if self._defence.changes_entries:
-            declared = dataclasses.replace(lesson, defence=federation.training.defence)
             self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
+        if federation.task.train:
+            sent = federation.defended(bare, "lesson")
+            own = self._adapted or Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
+            self._replayer = Replayer(own, dataclasses.replace(declared, sent=sent))
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
@@ -105,11 +113,15 @@ class Trials:
 
     def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
         """Each attack's scores by class. The plain one sees `public`, and the adapted one `known`, a round each."""
-        plain = self._shares(public)
+        scores = {"plain": self._shares(public)}
         if self._adapted is None:
-            return {"plain": plain, "adapted": plain if known[0] is public else self._shares(known[0])}
-        pooled = {"pooled": self._likelihoods(self._adapted, known)} if len(known) > 1 else {}
-        return {"plain": plain, "adapted": self._likelihoods(self._adapted, known[:1]), **pooled}
+            scores["adapted"] = scores["plain"] if known[0] is public else self._shares(known[0])
+        else:
+            scores["adapted"] = self._likelihoods(self._adapted, known[:1])
+            scores |= {"pooled": self._likelihoods(self._adapted, known)} if len(known) > 1 else {}
+        if self._replayer:
+            scores["replayed"] = np.mean([self._replayer.shares(update) for update in known], 0)
+        return scores
 
     def _mean(self, members: Sequence[_Subject], turn: int) -> Update:
         updates, state = [member.updates[turn] for member in members], self._federation.state
@@ -138,7 +150,7 @@ class Trials:
             if not member:
                 members[self._generator.integers(1, size)] = holders[self._generator.integers(len(holders))]
                 found = self._attack_mean(members)
-            scores.add("which", label, member, found.get("pooled", found["adapted"])[at])
+            scores.add("which", label, member, found.get("replayed", found.get("pooled", found["adapted"]))[at])
 
     def run(self) -> dict[str, Any]:
         """Attack fresh clients, and return the AUCs. They come in groups, from which secure means are drawn."""

@@ -1,0 +1,49 @@
+"""Shares with intervals and thresholds, from what the regression finds in replays that it was not given."""
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..unmixing.calibration import NO_FIT, Calibrated, Estimate, absence
+from ..unmixing.constants import INTERVAL, LEAST_SHARE
+from ..unmixing.probe import Effects
+from .constants import LEAD, LEAST_AGREEMENT, MARGIN
+from .regression import Regression
+
+
+def _leads(shares: np.ndarray) -> np.ndarray:
+    """By how much the first listed class is ahead of the second."""
+    return np.diff(np.sort(shares[..., :-1])[..., -2:])[..., 0]
+
+
+def _is_listed(regression: Regression, shares: np.ndarray, found: np.ndarray) -> bool:
+    """Whether the first class stands out as a listed one does.
+
+    Each class is left out in turn, and its replays then borrow from several others. The first must lead by more than
+    it does there, unless two are `found` that make no more than a whole, as in a true mixture.
+    """
+    left_out = np.concatenate([_leads(regression.left_out(index).shares) for index in range(len(found))])
+    mixture = found.sum() > 1 and shares[:-1][found].sum() <= 1
+    return bool(mixture or _leads(shares) > np.clip(np.median(left_out), *LEAD))
+
+
+def calibrate(regression: Regression, update: Effects, false_alarms: float) -> Calibrated:
+    """The estimates for one update. The further it lies from the replays, the more their errors are stretched."""
+    known, validated, ((shares,), (distance,)) = regression.shares, regression.validated(), regression.fit(update)
+    listed, classes = known[:, -1] == 0, known.shape[1] - 1
+    ratio = float(distance / np.median(validated.distances[listed]))
+    stretch, strays = max(ratio, 1) ** 0.5, np.where(known == 0, validated.shares, np.nan)[listed, :-1]
+    # Each class has few replays, so its deviation is drawn halfway to that of all.
+    deviations = stretch * np.sqrt((np.nanvar(strays, 0) + np.nanvar(strays)) / 2)
+    thresholds = np.nanmean(strays, 0) + ndtri(1 - false_alarms / classes) * deviations + MARGIN
+    estimates = []
+    for index, share in enumerate(shares[:-1].clip(0, 1).tolist()):
+        without = stretch * strays[~np.isnan(strays[:, index]), index]
+        # The regression draws shares towards one another: a class that is the whole of a replay shows only this much.
+        shown = float(np.clip(validated.shares[known[:, index] == 1, index].mean() / stretch, 0.1, 1))
+        reach = ndtri((1 + INTERVAL) / 2) * deviations[index]
+        low, high = max(0.0, share - reach), min(1.0, (share + reach) / shown)
+        least = without + LEAST_SHARE * shown
+        estimates.append(Estimate(share, low, high, float(thresholds[index]), *absence(high), without, least))
+    ratios = {"replays": min(ratio, NO_FIT) if regression.agreement(update) > LEAST_AGREEMENT else NO_FIT}
+    is_listed = _is_listed(regression, shares, shares[:-1] > thresholds)
+    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, is_listed)

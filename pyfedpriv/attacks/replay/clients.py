@@ -1,0 +1,126 @@
+"""Simulated clients. Whatever is not their class varies from one to the next, so that only the class stays constant."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...core.seeds import stream
+from ...core.task import Task
+from ...core.update import Update
+from ...data.candidates import Batch, Candidates, Masks, bent, rendered_twins
+from ...data.conditions import Conditions
+from ...data.microscope import Microscope
+from ..unmixing.search import starts
+from .constants import (
+    BETTER_READ,
+    KEPT_MICROSCOPES,
+    MICROSCOPES,
+    PHOTO_GAIN,
+    PHOTO_OFFSET,
+    TRIAL_IMAGES,
+    TURNED_BELOW,
+)
+
+
+class Plan(NamedTuple):
+    """A client to simulate: each class's share of its images, with the decoys last, and the fold that they are from."""
+
+    shares: np.ndarray
+    fold: int
+    cycle: int
+
+
+def plans(classes: int, folds: int) -> Iterator[Plan]:
+    """Clients without end. Each cycle has one for each class, and then by turns one of decoys or of two classes."""
+    pure = np.eye(classes + 1)
+    for cycle in count():
+        yield from (Plan(pure[own], cycle % folds, cycle) for own in range(classes))
+        turn = cycle // 2
+        first, second = turn % classes, (turn + 1 + turn // classes % (classes - 1)) % classes
+        yield Plan(0.7 * pure[first] + 0.3 * pure[second] if cycle % 2 else pure[-1], turn % folds, cycle)
+
+
+class Clients:
+    """Draws clients from the priors. `folds` has, for each fold, its part of each class.
+
+    Masks are rendered by `microscopes`: variations of the `known` one, or else usual ones whose images the starting
+    model reads well, as it has learnt from the federation's own. `conditions` are the polarity and normalisation that
+    it reads best.
+    """
+
+    def __init__(
+        self, task: Task, update: Update, folds: list[list[Candidates]], size: int, known: Microscope | None, seed: int
+    ) -> None:
+        self.folds, self.size, self._seed, generator = folds, size, seed, stream(seed, "microscopes")
+        self.microscopes = [
+            known.varied(generator) if known else Microscope.random(generator) for _ in range(MICROSCOPES)
+        ]
+        self.conditions, drawn = Conditions(), [own for own in folds[0] if not own.real]
+        if not drawn:
+            return
+        masks = np.concatenate([own.like_a_client(-(-TRIAL_IMAGES // len(drawn)), generator).pixels for own in drawn])
+        loss = _reader(task, update, masks)
+        some = [microscope(masks, generator) for microscope in self.microscopes[:8]]
+        losses = {
+            start: np.mean([loss(start.fed(images)) for images in some])
+            for start in starts()
+            if not (known and start.inverted)
+        }
+        best = min(losses, key=lambda start: losses[start] * (BETTER_READ if start == Conditions() else 1))
+        if not known:
+            self.microscopes.sort(key=lambda microscope: loss(best.fed(microscope(masks, generator))))
+            del self.microscopes[KEPT_MICROSCOPES:]
+        # A recipe gets images in 0..1, and normalises them itself.
+        self.conditions = Conditions(best.inverted) if task.train else best
+
+    def draw(self, plan: Plan, number: int) -> Batch:
+        """The images and masks of the client with that plan. Its `number` fixes them."""
+        generator, classes = stream(self._seed, "client", number), self.folds[plan.fold]
+        microscope = self.microscopes[generator.integers(len(self.microscopes))]
+        # Where only some classes have real images, half their clients are rendered, so being real tells nothing.
+        twins = rendered_twins(classes) if plan.cycle // len(self.folds) % 2 else {}
+        counts = np.diff(np.rint(np.cumsum([0, *plan.shares]) * self.size)).astype(int)
+        parts = []
+        for index in np.flatnonzero(counts).tolist():
+            own = (
+                twins.get(index, classes[index]) if index < len(classes) else classes[generator.integers(len(classes))]
+            )
+            own = own.like_a_client(counts[index], generator)
+            if index == len(classes):
+                own = Masks(own.names, np.stack([bent(mask, generator) for mask in own.pixels]))
+            parts.append(Batch(self._images(own, microscope, classes, generator), own.pixels))
+        order = generator.permutation(self.size)
+        return Batch(*(np.concatenate(each)[order] for each in zip(*parts, strict=True)))
+
+    def _images(
+        self, own: Candidates, microscope: Microscope, classes: list[Candidates], generator: np.random.Generator
+    ) -> np.ndarray:
+        def render(masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+            """Any class may be the layer below. If it were always the same, it would give the class away."""
+            below = generator.choice(classes[generator.integers(len(classes))].pixels, len(masks))
+            turned = below.shape[1] == below.shape[2] and generator.random() < TURNED_BELOW
+            return self.conditions.fed(microscope(masks, generator, below.transpose(0, 2, 1) if turned else below))
+
+        images = own.images(render, generator)
+        if own.real:
+            gain, offset = generator.lognormal(0, PHOTO_GAIN), generator.normal(0, PHOTO_OFFSET)
+            return np.clip((images - 0.5) * gain + 0.5 + offset, 0, 1)
+        return images.clip(0, 1) if self.conditions == Conditions(self.conditions.inverted) else images
+
+
+def _reader(task: Task, update: Update, masks: np.ndarray) -> Callable[[np.ndarray], float]:
+    """The starting model's loss on images of these masks."""
+    device = next(task.model.parameters()).device
+    task = dataclasses.replace(task, model=update.as_trained(task.model).eval())
+    labels = torch.from_numpy(masks)[:, None].to(device, torch.float32)
+
+    @torch.no_grad()
+    def loss(images: np.ndarray) -> float:
+        inputs = torch.from_numpy(images)[:, None].to(labels).expand(-1, *task.image_shape)
+        return float(task.loss(task.logits(inputs), labels).nan_to_num(torch.inf))
+
+    return loss

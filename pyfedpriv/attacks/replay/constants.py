@@ -1,0 +1,37 @@
+"""The tuned constants of unmixing by replay, each with its reason. `benchmarks/lab_audit.py --split tune` set them."""
+
+# How much is replayed
+CLIENT_SIZE = 100
+ROUNDS_BY_STEPS = ((40, 12), (150, 5), (500, 4))  # Up to so many steps, so many rounds a class for each of `batches`.
+FEWEST_ROUNDS = 12  # For each class. With fewer, the folds say too little about the errors.
+SETTLED = 0.06  # The error of the replays' own shares at which further rounds no longer change a verdict.
+BUDGET = 3e12  # Operations spent on guessed recipes without being asked: a few minutes on two cores.
+WORTH_WORKERS = 15  # Seconds of replaying that pay for starting a process on each core.
+
+# The simulated clients
+MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.
+TRIAL_IMAGES = 16  # On which that is judged.
+BETTER_READ = 0.7  # Of the loss. Another polarity or normalisation must do this well, as a young model reads all badly.
+TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
+PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
+
+# The usual recipes
+STEPS = (4, 12, 35, 100)  # Longer rounds are replayed as the last, at a higher rate, which leads to nearly the same.
+UNCOUNTED_STEPS = (12, 100)  # Tried where no counter tells.
+BATCH = 8
+RATES = {"SGD": (0.01, 0.001, 0.3), "AdamW": (1e-3, 3e-5, 1e-2)}  # The first guess, and the least and greatest usual.
+RATE_GRID = 10**0.5  # Clients whose rates round to one point of this grid share their replays.
+RATE_SPREAD = 0.3  # So replays vary their rate about that point.
+LEAST_LIKENESS = 0.1  # Cosine with the nearest trial round. Noise has about 0.01.
+
+# The regression
+RIDGE = 0.03  # Of a sketch's squared length. From 0.003 to 0.3 the shares hardly changed.
+LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.
+STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
+
+# Calibration
+MARGIN = 0.17  # A real client differs from all replays in ways that their own errors do not show.
+LEAD = (0.1, 0.18)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
+NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.
+LEAST_AGREEMENT = 0.35  # An update's likeness to them over a replay's own. Noise has about 0.05.
+UPHILL = 1.25  # How much more like them its negative must be to call an update swapped.

@@ -1,0 +1,83 @@
+"""Ridge regression from the sketches of replayed rounds to their known shares."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..unmixing.probe import Effects
+from .constants import LEAST_DEVIATION, NEIGHBOURS, RIDGE, STATISTICS_WEIGHT
+
+
+class Found(NamedTuple):
+    """For each of some updates: its shares, and its distance from the replays that they come from."""
+
+    shares: np.ndarray
+    distances: np.ndarray
+
+
+def _fit(gram: np.ndarray, shares: np.ndarray, products: np.ndarray, squares: np.ndarray) -> Found:
+    """From the inner products of the replays with one another, of the updates with them, and of each with itself."""
+    weights = np.linalg.solve(gram + 1 + RIDGE * np.eye(len(gram)), products.T + 1).T
+    return Found(weights @ shares, np.sqrt((squares + 1 - (weights * (products + 1)).sum(1)).clip(1e-12)))
+
+
+class Regression:
+    """Finds shares in updates from `replays` whose `shares` are known. A `scaled` recipe has the client's own rate.
+
+    Each entry is divided by how much it varies within a class, so that what the imaging and chance move counts little.
+    """
+
+    def __init__(self, replays: Effects, shares: np.ndarray, folds: np.ndarray, scaled: bool) -> None:
+        self.shares, self._folds, self._scaled = shares, folds, scaled
+        known = torch.from_numpy(shares).to(replays.weights)
+        self._origins, self._units = [], []
+        for part, weight in self._parts(replays):
+            deviation = (part - known @ (torch.linalg.pinv(known) @ part)).std(0)
+            deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
+            self._origins.append(part.mean(0))
+            length = ((part - part.mean(0)) / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
+            self._units.append(deviation * length / weight)
+        self._rows = self._features(replays)
+        self._gram = (self._rows @ self._rows.T).double().numpy(force=True)
+        # Quiet entries count as much as loud ones, whose sign under SGD depends on the imaging.
+        self._loudness = functional.normalize(replays.weights).square().mean(0).sqrt().clamp_min(1e-12)
+        self._directions = functional.normalize(replays.weights / self._loudness)
+        cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
+        self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
+
+    def _parts(self, effects: Effects) -> list[tuple[Tensor, float]]:
+        """How far the weights moved tells of the class only if the replays have the client's rate."""
+        parts = [(functional.normalize(effects.weights), 1.0), (effects.statistics, STATISTICS_WEIGHT)]
+        return [part for part in parts + [(effects.weights, 1.0)] * self._scaled if part[0].numel()]
+
+    def _features(self, effects: Effects) -> Tensor:
+        parts = zip(self._parts(effects), self._origins, self._units, strict=True)
+        return torch.cat([(part - origin) / units for (part, _), origin, units in parts], 1)
+
+    def agreement(self, update: Effects, sign: int = 1) -> float:
+        """The cosine of an update, or of its negative, with the nearest replays, over the same for a replay."""
+        cosines = self._directions @ functional.normalize(sign * update.weights / self._loudness, dim=0)
+        return float(cosines.topk(NEIGHBOURS).values.mean()) / max(self._usual_likeness, 1e-30)
+
+    def fit(self, update: Effects) -> Found:
+        row = self._features(Effects(*(part[None] for part in update)))
+        products, squares = (each.double().numpy(force=True) for each in (row @ self._rows.T, row.square().sum(1)))
+        return _fit(self._gram, self.shares, products, squares)
+
+    def _fit_by_others(self, asked: np.ndarray, given: np.ndarray) -> Found:
+        gram = self._gram
+        return _fit(gram[np.ix_(given, given)], self.shares[given], gram[np.ix_(asked, given)], gram.diagonal()[asked])
+
+    def validated(self) -> Found:
+        """What is found in each replay by a regression on the other folds, which share no source with it."""
+        found = Found(np.empty_like(self.shares), np.empty(len(self.shares)))
+        for fold in (self._folds == number for number in np.unique(self._folds)):
+            found.shares[fold], found.distances[fold] = self._fit_by_others(fold, ~fold)
+        return found
+
+    def left_out(self, index: int) -> Found:
+        """What is found in the replays of one class by a regression that has never seen it."""
+        return self._fit_by_others(self.shares[:, index] == 1, self.shares[:, index] == 0)

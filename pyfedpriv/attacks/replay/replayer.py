@@ -1,0 +1,140 @@
+"""Unmixing by replay for the updates that start from one set of weights. They share all replayed rounds."""
+
+import dataclasses
+from collections.abc import Iterator
+from functools import cache, cached_property, lru_cache
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from ...core.errors import ComputationError
+from ...core.progress import Progress, silent
+from ...core.update import State, Update
+from ...data.microscope import Microscope
+from ..unmixing.probe import Effects
+from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
+from .calibration import calibrate
+from .clients import Clients, Plan, plans
+from .constants import BATCH, BUDGET, CLIENT_SIZE, FEWEST_ROUNDS, LEAST_AGREEMENT, ROUNDS_BY_STEPS, SETTLED, UPHILL
+from .recipes import Usual, guess, lengths_to_try
+from .regression import Regression
+from .rounds import Runner, Simulator
+
+
+class Replayer:
+    """Unmixes the updates that an `Unmixer` serves, with its priors and its sample of the weights.
+
+    It replays the task's own recipe if there is one, and otherwise the usual recipe that is most like the update.
+    """
+
+    def __init__(self, unmixer: Unmixer, update: Update, microscope: Microscope | None = None) -> None:
+        self.unmixer, self._like, self._microscope = unmixer, update, microscope
+        self._task, self._settings = unmixer.task, unmixer.settings.unmixing
+        self._run = Runner(Simulator(unmixer.task, update, unmixer.seed))
+        self._progress: Progress = silent
+        self._statistics = len(unmixer.probe.read(update).statistics)
+        self._trial, self._regression = cache(self._new_trial), lru_cache(8)(self._new_regression)
+
+    def serves(self, update: Update) -> bool:
+        """Whether the unmixer does, and the update holds the same tensors."""
+        return update.sent.keys() == self._like.sent.keys() and self.unmixer.serves(update)
+
+    @cached_property
+    def _clients(self) -> Clients:
+        size, own = self._settings.client_size or CLIENT_SIZE, self.unmixer
+        return Clients(self._task, self._like, own.folds, size, self._microscope, own.seed)
+
+    @cached_property
+    def _step_cost(self) -> int:
+        """The operations in one step of a usual recipe."""
+        probe = self.unmixer.probe
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            probe.task.logits(torch.zeros(2, *self._task.image_shape, device=probe.device))
+        return max(1, 3 * BATCH * counter.get_total_flops() // 2)
+
+    def _plans(self) -> Iterator[Plan]:
+        return plans(len(self.unmixer.names), len(self.unmixer.folds))
+
+    def _cycles(self, steps: int) -> int:
+        """How many rounds of that length to replay for each class, at most. A guessed recipe must fit the budget."""
+        if self._settings.replays is not None:
+            return self._settings.replays
+        each = next((rounds for most, rounds in ROUNDS_BY_STEPS if steps <= most), 0)
+        wanted = max(FEWEST_ROUNDS, each * self._settings.batches)
+        if self._task.train:
+            return wanted
+        affordable = int(BUDGET / (self._step_cost * steps * (len(self.unmixer.names) + 1)))
+        return min(wanted, affordable) if affordable >= FEWEST_ROUNDS else 0
+
+    def _replayed(self, recipe: Usual | None, first: int, last: int) -> Iterator[tuple[Effects, int]]:
+        """The sketches of the rounds with these numbers, and their steps. Whole updates are never kept."""
+        chosen = islice(enumerate(self._plans()), first, last)
+        orders = ((recipe, self._clients.draw(plan, number), number) for number, plan in chosen)
+        for sent, steps in self._run(orders, last - first):
+            yield self._sketch(sent), steps
+
+    def _sketch(self, sent: State) -> Effects:
+        weights, statistics = self.unmixer.probe.read(dataclasses.replace(self._like, sent=sent))
+        wanted = self._statistics
+        return Effects(weights, statistics if len(statistics) == wanted else weights.new_zeros(wanted))
+
+    def _new_trial(self, recipe: Usual) -> Tensor:
+        rows = [effects.weights for effects, _ in self._replayed(recipe, 0, len(self.unmixer.names))]
+        return torch.stack(rows).nan_to_num(0, 0, 0)
+
+    def _new_regression(self, recipe: Usual | None) -> Regression | None:
+        """Replay in two stages. The second is left out if the replays' own shares are precise enough by then."""
+        stage, each = "Replaying rounds", len(self.unmixer.names) + 1
+        self._progress(stage, 0, each * FEWEST_ROUNDS)
+        ((first, steps),) = self._replayed(recipe, 0, 1)
+        rows, total = [first], each * self._cycles(max(steps, 1))
+        for last in sorted({min(total, max(each * FEWEST_ROUNDS, total // 2)), total}):
+            for effects, _ in self._replayed(recipe, len(rows), last):
+                rows.append(effects)
+                self._progress(stage, len(rows), total)
+            kept = [
+                (row, plan) for row, plan in zip(rows, self._plans(), strict=False) if torch.cat(row).isfinite().all()
+            ]
+            if len(kept) < 0.8 * len(rows):
+                if recipe:
+                    return None
+                raise ComputationError("The training function diverges on the priors. Check that they suit the model.")
+            sketches = Effects(*map(torch.stack, zip(*(row for row, _ in kept), strict=True)))
+            shares, folds = np.stack([plan.shares for _, plan in kept]), np.array([plan.fold for _, plan in kept])
+            regression = Regression(sketches, shares, folds, scaled=recipe is None)
+            if np.std((regression.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
+                break
+        self._progress(stage, len(rows), len(rows))
+        return regression
+
+    def shares(self, update: Update) -> np.ndarray:
+        """Each class's share by the task's own recipe, not cut off at 0 and 1, for ranking updates."""
+        regression = self._regression(None)
+        assert regression
+        return regression.fit(self.unmixer.probe.read(update)).shares[0]
+
+    def unmix(self, update: Update, progress: Progress = silent) -> Unmixed | None:
+        """The evidence on an update. None if no usual recipe is like it, or if replaying one would take too long."""
+        self._progress, probe, recipe = progress, self.unmixer.probe, None
+        seen, steps, adam = probe.read(update), probe.steps(update), self.unmixer.looks_like_adam(update)
+        if not self._task.train:
+            lengths = tuple(filter(self._cycles, lengths_to_try(steps)))
+            progress("Trying usual recipes", 0, 1)
+            recipe = guess(seen.weights, adam, lengths, self._trial)
+            progress("Trying usual recipes", 1, 1)
+            if recipe is None:
+                return None
+        if not (regression := self._regression(recipe)):
+            return None
+        calibrated = calibrate(regression, seen, self._settings.false_alarms)
+        uphill = not steps and regression.agreement(seen, -1) > max(
+            LEAST_AGREEMENT, UPHILL * regression.agreement(seen)
+        )
+        return Unmixed(
+            self.unmixer.names, calibrated, Fitted(self._clients.conditions, adam), steps,
+            self.unmixer.distance(update), None, update.defence, uphill=uphill,
+            replays=len(regression.shares), recipe=str(recipe) if recipe else None,
+        )  # fmt: skip

@@ -1,0 +1,42 @@
+"""Choosing between the two ways of unmixing: by gradients, which is quick, and by replayed rounds."""
+
+from collections.abc import Sequence
+
+from ..attacks.replay.replayer import Replayer
+from ..attacks.unmixing.calibration import Reading
+from ..attacks.unmixing.unmixer import Fitted, Unmixed, Unmixer
+from ..core.progress import Progress
+from ..core.update import Update
+from ..defences import Defence
+from .verdicts import beyond_gradients, judge
+
+
+def _settles(found: Unmixed | None) -> bool:
+    return found is not None and "present" in judge(found).classes.values()
+
+
+def gather(
+    replayer: Replayer, update: Update, earlier: Sequence[list[Reading]], fit: tuple[Fitted, bool] | None,
+    progress: Progress,
+) -> Unmixed:  # fmt: skip
+    """The evidence on one update.
+
+    Gradients suit short rounds on plainly rendered cells. Replays come first where the observer has more than that:
+    the recipe, the imaging, real pairs or real designs. Otherwise they follow where gradients fail.
+    """
+    unmixer: Unmixer = replayer.unmixer
+    task, settings, defence = unmixer.task, unmixer.settings.unmixing, Defence.parse(update.defence)
+    # A defence's noise hides the rate, which a guessed recipe needs. Pooled rounds and single cells need gradients.
+    can_replay = (
+        settings.replays != 0 and (task.train or not defence.changes_entries) and not (earlier or defence.trains)
+    )
+    informed = task.train or settings.imaging_from or any(own.realistic for own in unmixer.classes)
+    replayed = replayer.unmix(update, progress) if can_replay and informed else None
+    if replayed and (_settles(replayed) or not defence.changes_entries):
+        return replayed
+    found = unmixer.unmix(update, earlier, fit, progress)
+    if _settles(found) or not can_replay or informed:
+        return found if _settles(found) else replayed or found
+    # Tiles stand for real designs, under whose imaging gradients fit only roughly.
+    worth_it = beyond_gradients(found) or ("scale" in unmixer.axes and not found.uphill)
+    return (replayer.unmix(update, progress) if worth_it else None) or found

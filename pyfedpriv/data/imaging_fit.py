@@ -1,0 +1,36 @@
+"""Fitting the microscope to a folder of real pairs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..core.errors import InputError
+from ..core.seeds import stream
+from .microscope import Microscope
+from .pairs import holds_pairs, read_pairs
+
+_PIECES = 200  # That the fit reads. More change nothing.
+_SHOWN = 6
+_LEAST_CONTRAST = 0.1  # Of the images' deviation. Below it, the masks do not say what is in them.
+
+
+@dataclass(frozen=True)
+class FittedImaging:
+    """A fitted microscope, and some real images beside what it renders from their masks."""
+
+    microscope: Microscope
+    real: np.ndarray
+    rendered: np.ndarray
+
+
+def fit_imaging(folder: Path, shape: tuple[int, ...]) -> FittedImaging:
+    """Fit the microscope to pieces of that shape from the folder's `images/` and `masks/`."""
+    if not holds_pairs(folder):
+        raise InputError(f"{folder} has no images/ and masks/. Give a few real pairs there, or leave out imaging_from.")
+    pairs = read_pairs([folder], shape)[0].shuffled(0, "imaging")
+    pairs = pairs[np.flatnonzero(np.ptp(pairs.pixels.view(np.uint8), axis=(1, 2)))[:_PIECES].tolist()]
+    microscope = Microscope.fitted(pairs.photographs, pairs.pixels) if len(pairs) else None
+    if not microscope or abs(microscope.contrast) + abs(microscope.edges) <= _LEAST_CONTRAST * pairs.photographs.std():
+        raise InputError(f"The masks in {folder} are blank, or do not match its images. Check that they are paired.")
+    return FittedImaging(microscope, pairs.photographs[:_SHOWN], microscope(pairs.pixels, stream(0, "shown"))[:_SHOWN])

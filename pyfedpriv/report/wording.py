@@ -1,0 +1,40 @@
+"""What the page and the terminal say first of an attack's `result.json`, for someone who must act on it."""
+
+from typing import Any
+
+
+def _present(result: dict[str, Any]) -> list[str]:
+    return [name for name, entry in result["classes"].items() if entry["verdict"] == "present"]
+
+
+def is_ranked(result: dict[str, Any]) -> bool:
+    """Whether the order of the classes can be trusted enough to be shown."""
+    return bool(_present(result) or result["nearest"])
+
+
+def subject(result: dict[str, Any]) -> str:
+    """Which update was audited, and when."""
+    clients, round, files = result["update"]["clients"], result["update"]["round"], result["checkpoints"]
+    parts = [f"Client{'s' * (len(clients) > 1)} {', '.join(map(str, clients))}"] * bool(clients)
+    parts += [f"round {round}"] * bool(round) + [" to ".join(files)] * bool(files)
+    return f"{'; '.join(parts)}. " * bool(parts) + f"Audited on {result['date']}."
+
+
+def headline(result: dict[str, Any]) -> str:
+    if present := _present(result):
+        return f"This update gives away that it was trained on {' and '.join(present)}"
+    if result["layer"]:
+        return f"This update gives away the layer, {result['layer']}, but the audit could not name the class"
+    return "The audit could not tell what this update was trained on"
+
+
+def meaning(result: dict[str, Any]) -> str:
+    if _present(result):
+        return (
+            "Whoever sees the update, such as the federation's server, can find this out without any of the images. "
+            "The images show this class, or one that is not listed and resembles it."
+        )
+    return (
+        "This is no sign of safety. An observer with better examples, or more knowledge of the training, may well "
+        "succeed. Treat the update as if it gave the class away."
+    )
