@@ -103,9 +103,10 @@ CASES = [
 @click.option("--only", multiple=True, help="Only the cases whose name, such as 'real sgd plain', has this in it.")
 @click.option("--world", "worlds", multiple=True, help="Only these federations.")
 def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: list[str]) -> None:
-    audits, seconds = defaultdict(list), defaultdict(list)
+    audits = defaultdict(list)
     for world in sorted(path.parent for path in (lab / split).glob("*/world.json")):
         observers: dict[Any, Any] = {}
+        known = json.loads((world / "world.json").read_bytes())
         for kind, row, knowledge in CASES:
             name, truth = f"{kind} {row} {knowledge}", world / row / "truth.json"
             wanted = any(part in name for part in only or [""]) and world.name in (worlds or [world.name])
@@ -114,8 +115,10 @@ def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: 
                 own = [(record, json.loads(truth.read_bytes())[record["client"]]) for record in records]
                 click.echo(f"{world.name} {row} {knowledge}: {count(own)}", err=True)
                 audits[name] += own
-                seconds[name] += [record["seconds"] for record in records]
-    rows = {name: count(own) for name, own in audits.items()}
+                audits[f"{name}, {'BatchNorm' if 'batch' in known['model'] else 'GroupNorm'}"] += own
+                if name == "design sgd plain" and all(each["designs"] for each in known["classes"].values()):
+                    audits[f"{name}, four layers"] += own
+    rows = {name: count(own) for name, own in sorted(audits.items())}
     table(["case", *next(iter(rows.values()))], [[name, *row.values()] for name, row in rows.items()])
     if split == "report" and not (only or worlds):
         write_whole(

@@ -44,13 +44,19 @@ def decide(scores: dict[str, np.ndarray], resemblance: dict[str, float], tried: 
     return first, f"The update points to {first}, the closest of these classes."
 
 
+def _mostly_other(found: Unmixed) -> bool:
+    """Whether too much looks like the decoys. Replays give them a part of any real client, so there they must lead."""
+    top = max(estimate.share for estimate in found.calibrated.estimates)
+    return found.calibrated.other > max(MOST_OTHER, top if found.replays else 0)
+
+
 def objection(found: Unmixed) -> str | None:
     """Why no share of this update should be trusted."""
     if found.uphill:
         return "the update raises the loss, so before and after look swapped, or a difference has the wrong sign"
     if min(found.calibrated.ratios.values()) > WORST_RATIO:
         return "the priors explain the update badly, as it is unlike every round that was simulated on them"
-    if found.calibrated.other > MOST_OTHER:
+    if _mostly_other(found):
         return f"the priors explain the update badly, as {found.calibrated.other:.0%} of it looks like other pictures"
     if found.distance > MOST_DISTANCE and not found.replays:
         return f"the weights moved by {found.distance:.0%} of their length, and no such round could be replayed"
@@ -119,7 +125,7 @@ def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: 
         return "Check which checkpoint is the earlier one, and give that as --before."
     if found.defence and Defence.parse(found.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
-    if (verdicts.nearest and not found.replays) or found.calibrated.other > MOST_OTHER:
+    if (verdicts.nearest and not found.replays) or _mostly_other(found):
         return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."
     if not recipe:
         return "Give the clients' training function as --train FILE.py:FUNCTION, so that the audit can replay it."

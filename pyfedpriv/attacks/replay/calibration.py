@@ -19,16 +19,17 @@ def _is_listed(regression: Regression, shares: np.ndarray, found: np.ndarray) ->
     """Whether the first class stands out as a listed one does.
 
     Each class is left out in turn, and its replays then borrow from several others. The first must lead by more than
-    it does there, unless two are `found` that make no more than a whole, as in a true mixture.
+    it does there, unless a second is `found` too and little is negative, as in a true mixture.
     """
     left_out = np.concatenate([_leads(regression.left_out(index).shares) for index in range(len(found))])
-    mixture = found.sum() > 1 and shares[:-1][found].sum() <= 1
+    mixture = found.sum() > 1 and shares.min() > -LEAST_SHARE
     return bool(mixture or _leads(shares) > np.clip(np.median(left_out), *LEAD))
 
 
 def calibrate(regression: Regression, update: Effects, false_alarms: float) -> Calibrated:
     """The estimates for one update. The further it lies from the replays, the more their errors are stretched."""
     known, validated, ((shares,), (distance,)) = regression.shares, regression.validated(), regression.fit(update)
+    shares = shares / max(1, shares.clip(0).sum())  # What is borrowed against negative shares is no class's own.
     listed, classes = known[:, -1] == 0, known.shape[1] - 1
     ratio = float(distance / np.median(validated.distances[listed]))
     stretch, strays = max(ratio, 1) ** 0.5, np.where(known == 0, validated.shares, np.nan)[listed, :-1]

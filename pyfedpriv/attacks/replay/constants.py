@@ -6,7 +6,7 @@ ROUNDS_BY_STEPS = ((40, 12), (150, 5), (500, 4))  # Up to so many steps, so many
 FEWEST_ROUNDS = 12  # For each class. With fewer, the folds say too little about the errors.
 SETTLED = 0.06  # The error of the replays' own shares at which further rounds no longer change a verdict.
 BUDGET = 3e12  # Operations spent on guessed recipes without being asked: a few minutes on two cores.
-WORTH_WORKERS = 15  # Seconds of replaying that pay for starting a process on each core.
+WORTH_WORKERS = 12  # Seconds of replaying that pay for starting a process on each core.
 
 # The simulated clients
 MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.
@@ -16,12 +16,12 @@ TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
 PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
 
 # The usual recipes
-STEPS = (4, 12, 35, 100)  # Longer rounds are replayed as the last, at a higher rate, which leads to nearly the same.
-UNCOUNTED_STEPS = (12, 100)  # Tried where no counter tells.
+SHORT, LONG = 12, 100  # Steps. A longer round is replayed as a long one, since it leads to nearly the same weights.
 BATCH = 8
-RATES = {"SGD": (0.01, 0.001, 0.3), "AdamW": (1e-3, 3e-5, 1e-2)}  # The first guess, and the least and greatest usual.
-RATE_GRID = 10**0.5  # Clients whose rates round to one point of this grid share their replays.
-RATE_SPREAD = 0.3  # So replays vary their rate about that point.
+RATES = {"SGD": (0.01, 0.6), "AdamW": (1e-3, 0.3)}  # The usual rate, and the deviation of its logarithm in replays.
+RATE_GRID = 10  # Other rates are rounded to its powers, so that a federation's clients share their replays.
+RATE_REACH = 1.3  # In such powers: no rate further from the usual one is replayed.
+CLEARLY_BETTER = 1.3  # How much more like the update an unusual recipe must be. A few trials differ by chance.
 LEAST_LIKENESS = 0.1  # Cosine with the nearest trial round. Noise has about 0.01.
 
 # The regression
@@ -30,8 +30,8 @@ LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are n
 STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
 
 # Calibration
-MARGIN = 0.17  # A real client differs from all replays in ways that their own errors do not show.
+MARGIN = 0.11  # A real client differs from all replays in ways that their own errors do not show.
 LEAD = (0.1, 0.18)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
 NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.
-LEAST_AGREEMENT = 0.35  # An update's likeness to them over a replay's own. Noise has about 0.05.
-UPHILL = 1.25  # How much more like them its negative must be to call an update swapped.
+LEAST_AGREEMENT = 0.1  # An update's likeness to them over a replay's own. Noise has 0, and real clients 0.2 and more.
+UPHILL = (0.35, 1.5)  # An update looks swapped if its negative agrees this well, and this many times better than it.

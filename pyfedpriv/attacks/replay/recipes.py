@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...core.task import Task
-from .constants import BATCH, LEAST_LIKENESS, RATE_GRID, RATE_SPREAD, RATES, STEPS, UNCOUNTED_STEPS
+from .constants import BATCH, CLEARLY_BETTER, LEAST_LIKENESS, LONG, RATE_GRID, RATE_REACH, RATES, SHORT
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Usual:
     def __str__(self) -> str:
         return f"{self.steps} steps of {self.optimiser} at {self.rate:.0e}{', with flips and turns' * self.augmented}"
 
-    def train(self, task: Task, images: Tensor, labels: Tensor, spread: float = RATE_SPREAD) -> None:
+    def train(self, task: Task, images: Tensor, labels: Tensor) -> None:
         """Train the task's model in place. It draws from torch's global generator."""
-        rate = self.rate * math.exp(spread * float(torch.randn(())))
+        rate = self.rate * math.exp(RATES[self.optimiser][1] * float(torch.randn(())))
         trained = [value for value in task.model.parameters() if value.requires_grad]
         optimiser = getattr(torch.optim, self.optimiser)(trained, rate, foreach=True)
         size = min(BATCH, len(images))
@@ -35,7 +35,7 @@ class Usual:
             batch for _ in range(self.steps) for batch in torch.randperm(len(images)).split(size) if len(batch) == size
         )
         for step, batch in enumerate(islice(batches, self.steps)):
-            if self.steps == STEPS[-1]:
+            if self.steps == LONG:
                 optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / self.steps)) / 2
             inputs, targets = (
                 _augmented(images[batch], labels[batch]) if self.augmented else (images[batch], labels[batch])
@@ -52,24 +52,30 @@ def _augmented(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return both[:, :1].contiguous(), both[:, 1:].contiguous()
 
 
-def lengths_to_try(steps: int | None) -> tuple[int, ...]:
-    return (min(STEPS, key=lambda usual: abs(math.log(usual / steps))),) if steps else UNCOUNTED_STEPS
+def usual_recipes(adam: bool, steps: int | None) -> list[Usual]:
+    """Those that a client may have used, the likeliest first. Its `steps` are known if BatchNorm counted them."""
+    optimiser, lengths = ("AdamW", [LONG, SHORT]) if adam else ("SGD", [SHORT, LONG])
+    if steps:
+        lengths = [LONG if steps**2 > SHORT * LONG else SHORT]
+    return [
+        Usual(optimiser, length, RATES[optimiser][0], augmented)
+        for length in lengths
+        for augmented in (length == LONG, length != LONG)
+    ]
 
 
-def guess(change: Tensor, adam: bool, lengths: tuple[int, ...], trial: Callable[[Usual], Tensor]) -> Usual | None:
-    """The usual recipe whose rounds are most like an update's change, or None if none comes near.
+def guess(change: Tensor, recipes: list[Usual], trial: Callable[[Usual], Tensor]) -> Usual | None:
+    """The recipe whose rounds are most like an update's change, at its rate. None if none comes near.
 
-    `trial` gives the change that a recipe makes on each class, a row each. A recipe's rate is the point of a grid at
-    which it moves the weights as far as the update did.
+    `trial` gives the changes that a recipe makes on a few clients, a row each.
     """
-    optimiser, found = "AdamW" if adam else "SGD", {}
-    usual, least, greatest = RATES[optimiser]
-    for steps in lengths:
-        rows = trial(first := Usual(optimiser, steps, usual))
-        nearest = rows[functional.cosine_similarity(rows, change[None]).argmax()]
-        rate = usual * RATE_GRID ** round(math.log(max(float(change.norm() / nearest.norm()), 1e-30), RATE_GRID))
-        for augmented in (False, True) if least / RATE_GRID < rate < greatest * RATE_GRID else ():
-            # At the first guess of the rate, so that all clients share these trials.
-            likeness = functional.cosine_similarity(trial(replace(first, augmented=augmented)), change[None]).max()
-            found[Usual(optimiser, steps, rate, augmented)] = float(likeness)
-    return max((recipe for recipe in found if found[recipe] >= LEAST_LIKENESS), key=found.__getitem__, default=None)
+    found = {}
+    for place, recipe in enumerate(recipes):
+        rows = trial(recipe)
+        # Under SGD the imaging can turn a round about, so the sign says little of the recipe.
+        likeness = functional.cosine_similarity(rows, change[None]).abs()
+        powers = math.log(max(float(change.norm() / rows.norm(dim=1).median()), 1e-30), RATE_GRID)
+        if likeness.max() >= LEAST_LIKENESS and -2 * RATE_REACH < powers < RATE_REACH:
+            rate = recipe.rate * RATE_GRID ** math.trunc(powers * RATE_REACH)
+            found[replace(recipe, rate=rate)] = float(likeness.topk(2).values.mean()) / (CLEARLY_BETTER if place else 1)
+    return max(found, key=found.__getitem__, default=None)

@@ -60,7 +60,8 @@ class Regression:
     def agreement(self, update: Effects, sign: int = 1) -> float:
         """The cosine of an update, or of its negative, with the nearest replays, over the same for a replay."""
         cosines = self._directions @ functional.normalize(sign * update.weights / self._loudness, dim=0)
-        return float(cosines.topk(NEIGHBOURS).values.mean()) / max(self._usual_likeness, 1e-30)
+        chance = 3 / len(update.weights) ** 0.5  # Three deviations of a random direction's cosine.
+        return (float(cosines.topk(NEIGHBOURS).values.mean()) - chance) / max(self._usual_likeness, 1e-30)
 
     def fit(self, update: Effects) -> Found:
         row = self._features(Effects(*(part[None] for part in update)))

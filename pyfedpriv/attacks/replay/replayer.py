@@ -18,8 +18,18 @@ from ..unmixing.probe import Effects
 from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
 from .calibration import calibrate
 from .clients import Clients, Plan, plans
-from .constants import BATCH, BUDGET, CLIENT_SIZE, FEWEST_ROUNDS, LEAST_AGREEMENT, ROUNDS_BY_STEPS, SETTLED, UPHILL
-from .recipes import Usual, guess, lengths_to_try
+from .constants import (
+    BATCH,
+    BUDGET,
+    CLIENT_SIZE,
+    FEWEST_ROUNDS,
+    LEAST_AGREEMENT,
+    LONG,
+    ROUNDS_BY_STEPS,
+    SETTLED,
+    UPHILL,
+)
+from .recipes import Usual, guess, usual_recipes
 from .regression import Regression
 from .rounds import Runner, Simulator
 
@@ -82,7 +92,8 @@ class Replayer:
         return Effects(weights, statistics if len(statistics) == wanted else weights.new_zeros(wanted))
 
     def _new_trial(self, recipe: Usual) -> Tensor:
-        rows = [effects.weights for effects, _ in self._replayed(recipe, 0, len(self.unmixer.names))]
+        rounds = len(self.unmixer.names) * (1 if recipe.steps == LONG else 3)
+        rows = [effects.weights for effects, _ in self._replayed(recipe, 0, rounds)]
         return torch.stack(rows).nan_to_num(0, 0, 0)
 
     def _new_regression(self, recipe: Usual | None) -> Regression | None:
@@ -121,9 +132,9 @@ class Replayer:
         self._progress, probe, recipe = progress, self.unmixer.probe, None
         seen, steps, adam = probe.read(update), probe.steps(update), self.unmixer.looks_like_adam(update)
         if not self._task.train:
-            lengths = tuple(filter(self._cycles, lengths_to_try(steps)))
+            recipes = [usual for usual in usual_recipes(adam, steps) if self._cycles(usual.steps)]
             progress("Trying usual recipes", 0, 1)
-            recipe = guess(seen.weights, adam, lengths, self._trial)
+            recipe = guess(seen.weights, recipes, self._trial)
             progress("Trying usual recipes", 1, 1)
             if recipe is None:
                 return None
