@@ -92,10 +92,14 @@ def attack(
     from ..audit.observed import attack_observed, from_checkpoints, from_run
     from ..core.devices import choose_device
     from ..data.masks import read_priors
+    from ..federated.runs import Run
     from ..models import load_model
 
     size = values.get("size") if run or before else settings.simulation.size  # A preset's is for its simulation.
-    priors, module = read_priors(folder, size), load_model(model, seed) if model else None
+    priors, module = (
+        read_priors(folder, size or (Run(run).mask_shape if run else None)),
+        load_model(model, seed) if model else None,
+    )
     common, clients = {"seed": seed, "device": choose_device(device)}, sorted(set(client or [0]))
     if run or before:
         priors = {name: masks.resized(size) for name, masks in priors.items()}

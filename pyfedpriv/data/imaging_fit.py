@@ -12,7 +12,7 @@ from .pairs import holds_pairs, read_pairs
 
 _PIECES = 200  # That the fit reads. More change nothing.
 _SHOWN = 6
-_LEAST_CONTRAST = 0.1  # Of the images' deviation. Below it, the masks do not say what is in them.
+_LEAST_CORRELATION = 0.03  # Of real with rendered images. Below it, the masks do not say what is in them.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ def fit_imaging(folder: Path, shape: tuple[int, ...]) -> FittedImaging:
         raise InputError(f"{folder} has no images/ and masks/. Give a few real pairs there, or leave out imaging_from.")
     pairs = read_pairs([folder], shape)[0].shuffled(0, "imaging")
     pairs = pairs[np.flatnonzero(np.ptp(pairs.pixels.view(np.uint8), axis=(1, 2)))[:_PIECES].tolist()]
-    microscope = Microscope.fitted(pairs.photographs, pairs.pixels) if len(pairs) else None
-    if not microscope or abs(microscope.contrast) + abs(microscope.edges) <= _LEAST_CONTRAST * pairs.photographs.std():
-        raise InputError(f"The masks in {folder} are blank, or do not match its images. Check that they are paired.")
-    return FittedImaging(microscope, pairs.photographs[:_SHOWN], microscope(pairs.pixels, stream(0, "shown"))[:_SHOWN])
+    if len(pairs):
+        microscope = Microscope.fitted(real := pairs.photographs, pairs.pixels)
+        rendered = microscope(pairs.pixels, stream(0, "shown"))
+        if real.std() and rendered.std() and np.corrcoef(real.ravel(), rendered.ravel())[0, 1] > _LEAST_CORRELATION:
+            return FittedImaging(microscope, real[:_SHOWN], rendered[:_SHOWN])
+    raise InputError(f"The masks in {folder} are blank, or do not match its images. Check that they are paired.")

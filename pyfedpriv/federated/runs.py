@@ -113,6 +113,11 @@ class Run:
         told = {name: value for name, value in given.flat().items() if value is not None}
         return self._interface.updated(told | {"train": given.train})
 
+    @property
+    def mask_shape(self) -> tuple[int, ...] | None:
+        """The height and width of its images, unless Flower recorded it."""
+        return self.image_shape and self.image_shape[1:]
+
     def check_size(self, shape: tuple[int, ...]) -> None:
         if self.image_shape and self.image_shape[1:] != shape:
             size = size_text(self.image_shape)

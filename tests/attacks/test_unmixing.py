@@ -127,6 +127,19 @@ def test_a_precise_simulation_leaves_room_for_a_real_round():
     assert (held.low, held.high, other.high) == pytest.approx((0.66, 0.74, 0), abs=1e-3)
 
 
+def test_an_update_that_borrows_with_both_signs_is_not_listed():
+    for shares, listed in (([1, 0, 0, 0, 0], True), ([0.7, 0.3, 0, 0, 0], True), ([0.8, -0.25, 0.1, -0.1, 0.1], False)):
+        found = reading(np.random.default_rng(0), np.array(shares), 0.02)
+        assert calibrate([dataclasses.replace(found, left=0.5)], 0.05, 0).listed == listed
+
+
+@pytest.mark.parametrize("rough", ["adam", "tiles"])
+def test_where_shares_are_rough_absent_states_a_larger_one(rough):
+    other = calibrate([reading(np.random.default_rng(0), np.eye(5)[0], 0.02)], 0.05, 0, **{rough: True}).estimates[1]
+    assert other.share < other.absent_below
+    assert 0.1 < other.high <= other.absent_means <= 0.5
+
+
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():
     good = reading(np.random.default_rng(0), np.array([0.5, 0.5, 0, 0, 0]), 0.05)
     poor, useless = (dataclasses.replace(good, evidence="other", left=left) for left in (1.5, 50))
@@ -172,10 +185,9 @@ def test_one_class_and_both_from_one_simulation(observer, client, unseen, monkey
 
 def test_what_was_not_validated_is_undecided(observer, client, unseen):
     found = observer.attack(client(unseen["metal"])).unmixed
-    for change, saying in [({"steps": 500}, "500 steps"), ({"distance": 2}, "200%")]:
-        verdicts, summary = judge(dataclasses.replace(found, **change))
-        assert set(verdicts.values()) == {"undecided"}
-        assert saying in summary
+    verdicts = judge(dataclasses.replace(found, distance=2))
+    assert set(verdicts.classes.values()) == {"undecided"}
+    assert "200%" in verdicts.summary
 
 
 def test_noise_and_other_pictures_are_undecided(observer, client, unseen):

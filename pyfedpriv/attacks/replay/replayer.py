@@ -23,7 +23,6 @@ from .constants import (
     BUDGET,
     CLIENT_SIZE,
     FEWEST_ROUNDS,
-    LEAST_AGREEMENT,
     LONG,
     ROUNDS_BY_STEPS,
     SETTLED,
@@ -141,9 +140,8 @@ class Replayer:
         if not (regression := self._regression(recipe)):
             return None
         calibrated = calibrate(regression, seen, self._settings.false_alarms)
-        uphill = not steps and regression.agreement(seen, -1) > max(
-            LEAST_AGREEMENT, UPHILL * regression.agreement(seen)
-        )
+        forwards, backwards = regression.agreement(seen), regression.agreement(seen, -1)
+        uphill = not steps and backwards > max(UPHILL[0], UPHILL[1] * forwards)  # A counter would have shown a swap.
         return Unmixed(
             self.unmixer.names, calibrated, Fitted(self._clients.conditions, adam), steps,
             self.unmixer.distance(update), None, update.defence, uphill=uphill,

@@ -1,0 +1,247 @@
+import copy
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pair_folders import write_pairs
+from torch import nn
+
+import pyfedpriv
+from pyfedpriv import InputError, Observer, Unmixing, Update, make_task
+from pyfedpriv.attacks.replay import rounds
+from pyfedpriv.attacks.replay.clients import plans
+from pyfedpriv.attacks.replay.constants import LONG, RIDGE, SHORT
+from pyfedpriv.attacks.replay.recipes import Usual, guess, usual_recipes
+from pyfedpriv.attacks.replay.regression import _fit
+from pyfedpriv.audit.verdicts import judge
+from pyfedpriv.core.seeds import torch_stream
+from pyfedpriv.core.update import snapshot
+from pyfedpriv.data.candidates import Batch, Masks, Pairs
+from pyfedpriv.data.masks import write_masks
+from pyfedpriv.data.microscope import Microscope
+from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.experiments.layers import as_noise
+
+CODE = """
+import torch
+from torch import nn
+def build():
+    block = lambda a, b: [nn.Conv2d(a, b, 3, padding=1), nn.GroupNorm(2, b), nn.ReLU()]
+    return nn.Sequential(*block(1, 6), *block(6, 12), nn.Conv2d(12, 1, 3, padding=1))
+def train(model, images, labels, steps=12):
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
+    for batch in torch.randint(len(images), (steps, 6)):
+        optimiser.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(images[batch]), labels[batch]).backward()
+        optimiser.step()
+"""
+exec(CODE, LAB := {})
+SCOPE = Microscope(0.25, 0.3, 0.5, 0.15, 0.1, -0.05, 0.04, 0.02, 0.015, 0.05, 0.3, 0.05, 0.05, 0.0)
+SETTINGS = Unmixing(replays=16, client_size=24)
+
+
+@pytest.fixture(scope="module")
+def cells():
+    """The observer's, and other ones that clients hold."""
+    return synthetic_priors(24, 16), synthetic_priors(24, 16, seed=1)
+
+
+def trained_on(model, masks, images=None, **options):
+    images = SCOPE(masks, np.random.default_rng(0)) if images is None else images
+    before, model = snapshot(model), copy.deepcopy(model)
+    with torch_stream(0, "client"):
+        LAB["train"](model, *(torch.from_numpy(each)[:, None].float() for each in (images, masks)), **options)
+    return Update(before, snapshot(model))
+
+
+@pytest.fixture(scope="module")
+def model(cells):
+    with torch_stream(0, "model"):
+        model = LAB["build"]()
+    model.load_state_dict(trained_on(model, np.concatenate([own.pixels for own in cells[1].values()]), steps=80).sent)
+    return model
+
+
+@pytest.fixture(scope="module")
+def observer(model, cells):
+    return Observer(make_task(model, cells[0], train=LAB["train"]), cells[0], SETTINGS, device="cpu")
+
+
+def present(result):
+    return [name for name, verdict in result.verdicts.items() if verdict == "present"]
+
+
+def test_the_recipe_s_replays_name_each_class_and_serve_every_client(observer, model, cells, monkeypatch):
+    for name, own in cells[1].items():
+        found = observer.attack(trained_on(model, own.pixels)).to_dict()
+        assert [key for key, entry in found["classes"].items() if entry["verdict"] == "present"] == [name]
+        assert (found["unmixing"]["guessed_recipe"], list(found["unmixing"]["evidence"])) == (None, ["replays"])
+        assert "pyfedpriv defend" in found["next_step"]
+        monkeypatch.setattr(rounds.Simulator, "__call__", None)
+
+
+def test_noise_and_a_swapped_update_are_undecided(observer, model, cells):
+    update = trained_on(model, cells[1]["metal"].pixels)
+    backwards = Update(update.before, {name: 2 * update.before[name] - value for name, value in update.sent.items()})
+    for each, saying in ((as_noise(update, 0), "explain the update badly"), (backwards, "swapped")):
+        result = observer.attack(each)
+        assert set(result.verdicts.values()) == {"undecided"}
+        assert saying in result.summary
+
+
+def test_the_order_of_clients_changes_nothing(observer, model, cells):
+    first, second = (trained_on(model, own.pixels) for own in cells[1].values())
+    observer.attack(first)
+    fresh = Observer(make_task(model, cells[0], train=LAB["train"]), cells[0], SETTINGS, device="cpu")
+    assert observer.attack(second).shares == pytest.approx(fresh.attack(second).shares, abs=1e-3)
+
+
+def test_without_the_recipe_pieces_of_designs_are_replayed_with_a_usual_one(model, cells):
+    names = tuple(f"design{index % 4}#{index}" for index in range(24))
+    pieces = {name: Masks(names, own.pixels) for name, own in cells[0].items()}
+    sgd, masks = copy.deepcopy(model), cells[1]["diffusion"].pixels
+    data = (torch.from_numpy(each)[:, None].float() for each in (SCOPE(masks, np.random.default_rng(0)), masks))
+    with torch_stream(0, "client"):
+        Usual("SGD", 9, 0.02).train(make_task(sgd, pieces), *data)
+    result = pyfedpriv.attack(
+        make_task(model, pieces), Update(snapshot(model), snapshot(sgd)), pieces, Unmixing(batches=3, client_size=24)
+    )
+    assert present(result) == ["diffusion"]
+    assert "SGD" in result.to_dict()["unmixing"]["guessed_recipe"]
+
+
+def photographed(masks, seed):
+    """As by a microscope that the renderer cannot imitate: with a coarse grain and a steep response."""
+    generator = np.random.default_rng(seed)
+    grain = generator.normal(0, 0.1, (len(masks), 8, 8)).repeat(2, 1).repeat(2, 2)
+    return (np.clip(0.35 + 0.45 * masks + grain, 0, 1) ** 2).astype(np.float32)
+
+
+@pytest.mark.parametrize("replays", [0, 16])
+@pytest.mark.parametrize("real", ["metal", "diffusion"])
+def test_a_class_does_not_win_by_being_the_only_one_with_real_images(model, cells, real, replays):
+    (other,) = cells[0].keys() - {real}
+    names, masks = tuple(f"image{index % 4}#{index}" for index in range(24)), cells[0][real].pixels
+    priors = cells[0] | {real: Pairs(names, masks, photographed(masks, 0))}
+    task = make_task(model, priors, train=LAB["train"])
+    observer = Observer(task, priors, dataclasses.replace(SETTINGS, replays=replays, batches=3), device="cpu")
+    for held in (other, real):
+        result = observer.attack(trained_on(model, cells[1][held].pixels, photographed(cells[1][held].pixels, 1)))
+        assert set(present(result)) <= {held}
+        assert max(result.shares, key=result.shares.get) == held
+        assert f"Only some classes have real images ({real})" in result.to_dict()["warnings"][-1]
+
+
+def test_an_update_that_borrows_from_several_classes_has_only_a_nearest_one(observer, model, cells):
+    found = observer.attack(trained_on(model, cells[1]["metal"].pixels)).unmixed
+    unlisted = dataclasses.replace(
+        found, replays=0, distance=0, calibrated=dataclasses.replace(found.calibrated, listed=False)
+    )
+    verdicts = judge(unlisted)
+    assert (set(verdicts.classes.values()), verdicts.nearest, verdicts.layer) == ({"undecided"}, "metal", None)
+    assert "closest to metal, but not metal" in verdicts.summary
+    assert judge(dataclasses.replace(unlisted, classes=["a_Metal1", "b metal1"])).layer == "metal1"
+    assert judge(dataclasses.replace(unlisted, classes=["metal1", "metal2"])).layer is None
+
+
+def test_the_regression_is_ridge_with_a_constant():
+    generator = np.random.default_rng(0)
+    rows, shares, row = generator.normal(size=(9, 5)), generator.random((9, 3)), generator.normal(size=(1, 5))
+    inputs = np.hstack([rows, np.ones((9, 1))])
+    weights = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(6), inputs.T @ shares)
+    found = _fit(rows @ rows.T, shares, row @ rows.T, (row**2).sum(1))
+    np.testing.assert_allclose(found.shares, np.hstack([row, [[1]]]) @ weights)
+
+
+@pytest.mark.parametrize(("classes", "folds"), [(2, 2), (3, 3), (5, 4)])
+def test_every_class_is_replayed_in_every_fold_and_in_mixtures(classes, folds):
+    chosen = [plan for plan, _ in zip(plans(classes, folds), range(8 * (classes + 1)), strict=False)]
+    pure = {(plan.shares.argmax(), plan.fold) for plan in chosen if plan.shares.max() == 1}
+    assert pure == {(own, fold) for own in range(classes + 1) for fold in range(folds)}
+    assert {tuple(np.sort(plan.shares)[-2:]) for plan in chosen} == {(0, 1), (0.3, 0.7)}
+
+
+def test_the_guess_takes_the_usual_recipe_unless_another_is_clearly_better():
+    change, other = torch.eye(3)[:2]
+    assert [usual.steps for usual in usual_recipes(True, 500) + usual_recipes(True, 9)] == [LONG, LONG, SHORT, SHORT]
+    first, second, *_ = recipes = usual_recipes(False, None)
+
+    def trials(best):
+        return lambda recipe: (change + other * (best if recipe == second else 1)).expand(2, 3)
+
+    assert guess(change, recipes, trials(0.8)) == first
+    assert guess(change, recipes, trials(0)) == second
+    assert guess(12 * change, recipes, trials(1)).rate == pytest.approx(10 * first.rate)
+    assert guess(150 * change, recipes, trials(1)) is None
+    assert guess(torch.eye(3)[2], recipes, trials(1)) is None
+
+
+def test_workers_replay_what_this_process_does(model, cells, tmp_path, monkeypatch):
+    (tmp_path / "lab.py").write_text(CODE)
+    train = pyfedpriv.core.plugins.load_function(f"{tmp_path / 'lab.py'}:train")
+    masks = cells[0]["metal"].pixels
+    simulator = rounds.Simulator(make_task(model, cells[0], train=train), trained_on(model, masks), 0)
+    orders = [(None, Batch(SCOPE(masks, np.random.default_rng(0)), masks), number) for number in range(4)]
+    expected = [simulator(*order) for order in orders]
+    monkeypatch.setattr(rounds, "WORTH_WORKERS", 0)
+    runner, call, here = rounds.Runner(simulator), rounds.Simulator.__call__, []
+    runner._workers = 2
+    monkeypatch.setattr(rounds.Simulator, "__call__", lambda *given: here.append(1) or call(*given))
+    found = list(runner(orders, 4))
+    assert (len(here), [steps for _, steps in found]) == (1, [12] * 4)
+    torch.testing.assert_close([sent for sent, _ in found], [sent for sent, _ in expected], atol=2e-3, rtol=0)
+    assert not found[0][0]["0.weight"].equal(found[1][0]["0.weight"])
+
+
+def test_the_command_replays_a_recipe_under_a_fitted_microscope(cli, model, cells):
+    for name, own in cells[0].items():
+        write_masks(own, Path("scll", name))
+    masks = np.concatenate([own.pixels[:6] for own in cells[0].values()])
+    write_pairs("scope", SCOPE(masks, np.random.default_rng(3)), masks)
+    Path("lab.py").write_text(CODE)
+    update = trained_on(model, cells[1]["metal"].pixels)
+    torch.save(update.before, "w0.pt")
+    torch.save(update.sent, "<w1>.pt")
+    command = [
+        "attack",
+        "--priors",
+        "scll",
+        "--model",
+        "lab.py:build",
+        "--before",
+        "w0.pt",
+        "--after",
+        "<w1>.pt",
+        "--method",
+        "unmix",
+        "--force",
+    ]
+    done = cli(*command, "--train", "lab.py:train", "--imaging-from", "scope", "--client-size", 24, "--replays", 12)
+    result, page = json.loads(Path("audit/result.json").read_text()), Path("audit/report.html").read_text()
+    assert result["classes"]["metal"]["verdict"] == "present"
+    assert result["unmixing"]["microscope"]["contrast"] == pytest.approx(SCOPE.contrast, abs=0.08)
+    assert f"w0.pt to <w1>.pt. Audited on {result['date']}" in done.stdout
+    assert "w0.pt to &lt;w1&gt;.pt" in page and page.count('alt="Rendered"') == 6 and "<b>priors</b>" in page
+
+    torch.save(as_noise(update, 0).sent, "<w1>.pt")
+    done = cli(*command, "--replays", 0, "--batches", 3)
+    page = Path("audit/report.html").read_text()
+    assert "could not tell" in page and "--train" in page and "<svg" not in page and "interval" not in done.stdout
+    cli.fails(*command, "--imaging-from", "scll", saying="has no images/ and masks/")
+    cli.fails(*command, "--replays", 3, saying="0, or at least 8")
+
+
+def test_a_recipe_is_checked_before_any_replay(model, cells):
+    with pytest.raises(InputError, match="changes no parameter"):
+        Observer(make_task(model, cells[0], train=lambda model, images, labels: None), cells[0])
+
+
+def test_a_model_too_large_for_a_guess_is_not_replayed_unasked(cells):
+    wide = nn.Sequential(nn.Conv2d(1, 700, 3, padding=1), nn.Conv2d(700, 700, 3, padding=1), nn.Conv2d(700, 1, 1))
+    update = Update(snapshot(wide), {"2.weight": wide[2].weight.detach() * 1.01})
+    for replays, expected in ((None, 0), (8, 8)):
+        observer = Observer(make_task(wide, cells[0]), cells[0], Unmixing(replays=replays), device="cpu")
+        assert observer._replayer(update)._cycles(SHORT) == expected
