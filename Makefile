@@ -13,9 +13,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(READY)
 	$(BIN)/pyfedpriv demo --force
 
-# The test processes share the cores, so their idle threads must not spin.
+# The test processes share the cores, so each takes one thread, and idle threads must not spin.
 test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -91,6 +91,7 @@ CASES = [
         ("design", "sgd", "libraries"),
     ),
     *(("design", row, "train") for row in ("adamw100", "mixed", "unlisted", "twin", "adamw300", "adamw1000")),
+    *((kind, "sgd", "train") for kind in ("real", "design")),
     *(("design", row, "plain") for row in ("unlisted-sgd", "adamw100", "adamw300")),
 ]
 
@@ -116,7 +117,9 @@ def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: 
                 click.echo(f"{world.name} {row} {knowledge}: {count(own)}", err=True)
                 audits[name] += own
                 audits[f"{name}, {'BatchNorm' if 'batch' in known['model'] else 'GroupNorm'}"] += own
-                if name == "design sgd plain" and all(each["designs"] for each in known["classes"].values()):
+                if name in ("design sgd plain", "design sgd train") and all(
+                    each["designs"] for each in known["classes"].values()
+                ):
                     audits[f"{name}, four layers"] += own
     rows = {name: count(own) for name, own in sorted(audits.items())}
     table(["case", *next(iter(rows.values()))], [[name, *row.values()] for name, row in rows.items()])

@@ -167,11 +167,12 @@ def start_worker(devices: Any) -> None:
 @click.option("--federations", "count", default=3, help="Of each kind.")
 @click.option("--rounds", default=KEPT_ROUNDS, help="Of one epoch, before the fresh clients join.")
 @click.option("--clients", type=(str, int), multiple=True, metavar="ROW N", help="Another number for one row.")
+@click.option("--name", default="verdicts", help="Of the result file.")
 @click.option("--workers", default=1)
 @click.option("--device", "devices", multiple=True, default=["auto"], help="Workers take these by turns.")
 def main(
     priors: Path, out: Path, libraries: list[str], only: list[str], seed: int, count: int, rounds: int,
-    clients: list[tuple[str, int]], workers: int, devices: list[str],
+    clients: list[tuple[str, int]], name: str, workers: int, devices: list[str],
 ) -> None:  # fmt: skip
     out.mkdir(parents=True, exist_ok=True)
     study, jobs = Study(priors, list(libraries), out), []
@@ -194,7 +195,7 @@ def main(
     summary = summarise([record for each in parts for record in each["records"]])
     machines = list({json.dumps(each["machine"]): each["machine"] for each in parts}.values())
     about = {"format": 1, "machines": machines, "libraries": libraries, "seed": seed}
-    write_whole(RESULTS / "verdicts.json", (json.dumps(about | summary, indent=1) + "\n").encode())
+    write_whole(RESULTS / f"{name}.json", (json.dumps(about | summary, indent=1) + "\n").encode())
     print_tables(summary)
 
 

@@ -32,7 +32,8 @@ def gather(
     )
     informed = task.train or settings.imaging_from or any(own.realistic for own in unmixer.classes)
     replayed = replayer.unmix(update, progress) if can_replay and informed else None
-    if replayed and (_settles(replayed) or not defence.changes_entries):
+    # Gradients do better under noise, and can tell apart the several classes in a mean of clients.
+    if replayed and (_settles(replayed) or not (defence.changes_entries or len(update.clients) > 1)):
         return replayed
     found = unmixer.unmix(update, earlier, fit, progress)
     if _settles(found) or not can_replay or informed:

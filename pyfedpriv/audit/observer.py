@@ -153,10 +153,13 @@ class Observer:
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}
         used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
         used["train"] = used.get("train") or (self._task.train and getattr(self._task.train, "__name__", "train"))
+        imaging, notes = self._imaging if unmixed and unmixed.replays else None, list(self._notes)
+        if self._imaging and not imaging:
+            notes.append("The fitted imaging was not used, as it serves only replays, and none gave this result.")
         kinds = {name: own.kind for name, own in self._priors.items()}
         return Result(
-            found, unmixed, cells, used, about, notes=list(self._notes), kinds=kinds, checkpoints=update.files,
-            imaging=self._imaging,
+            found, unmixed, cells, used, about, notes=notes, kinds=kinds, checkpoints=update.files,
+            imaging=imaging,
         )  # fmt: skip
 
 

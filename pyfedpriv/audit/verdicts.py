@@ -70,13 +70,17 @@ def beyond_gradients(found: Unmixed) -> bool:
 
 
 def _layer(shares: dict[str, float]) -> str | None:
-    """The layer that several classes' names have in common, if together they make up most of the update."""
+    """The layer that several classes' names have in common, if they have most of the update and others compete."""
     layers = defaultdict(list)
     for name, share in shares.items():
         for layer in set(_LAYER.findall(name.lower())):
             layers[layer].append(share)
-    whole = max(1.0, sum(shares.values()))
-    return next((layer for layer, own in layers.items() if len(own) > 1 and sum(own) > _LAYER_SHARE * whole), None)
+    whole, count = max(1.0, sum(shares.values())), len(shares)
+    for layer, own in layers.items():
+        by_chance = len(own) / count
+        if 1 < len(own) < count and sum(own) / whole > max(_LAYER_SHARE, (1 + by_chance) / 2):
+            return layer
+    return None
 
 
 def _joined(names: list[str]) -> str:
@@ -123,7 +127,7 @@ def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: 
         return "Run the audit again with --method auto, whose verdicts are calibrated."
     if found.uphill:
         return "Check which checkpoint is the earlier one, and give that as --before."
-    if found.defence and Defence.parse(found.defence).random:
+    if found.rounds == 1 and Defence.parse(found.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
     if (verdicts.nearest and not found.replays) or _mostly_other(found):
         return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."

@@ -20,7 +20,7 @@ from .conditions import Conditions
 from .sem import Renderer
 from .tiles import Cells, busyness
 
-_PIECE = re.compile(r"(.+)#[-\d_]+")  # A piece is named after its source, as in 07#12.
+_PIECE = re.compile(r"(.+?)(?:#[-\d_]+)+")  # A piece is named after its source, as in 07#12.
 _LEANINGS = (5, 2.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
 _SCALE_SPREAD = 1.13  # Of tiles. The scale of a client's images is seldom known better.
 

@@ -4,7 +4,7 @@ With s the etched shapes, g the beam's blur and z white noise, an image is
 
     ground + g(contrast s + edges rim(s) + detector . gradient(s) + beneath s') + shading + scan lines + noise z
 
-where s' is another layer, seen only between the shapes. Greys are in 0..1, and lengths in pixels.
+where s' is another layer, which the shapes dim by half. Greys are in 0..1, and lengths in pixels.
 """
 
 from dataclasses import asdict, dataclass
@@ -142,5 +142,5 @@ class Microscope:
         unevenness = dict(
             zip(("shading", "scan_lines", "noise"), np.sqrt([shading, lines, noise]).tolist(), strict=True)
         )
-        ground, contrast = ground - beneath * share, contrast + beneath * share
+        ground, contrast = ground - beneath * share, contrast + beneath * share / 2
         return cls(ground, contrast, blur, edges, x, y, beneath, **unevenness, **dict.fromkeys(_OUTLINES, 0.0))

@@ -15,8 +15,9 @@ from pyfedpriv.attacks.replay import rounds
 from pyfedpriv.attacks.replay.clients import plans
 from pyfedpriv.attacks.replay.constants import LONG, RIDGE, SHORT
 from pyfedpriv.attacks.replay.recipes import Usual, guess, usual_recipes
-from pyfedpriv.attacks.replay.regression import _fit
-from pyfedpriv.audit.verdicts import judge
+from pyfedpriv.attacks.replay.regression import Regression, _fit
+from pyfedpriv.attacks.unmixing.probe import Effects
+from pyfedpriv.audit.verdicts import _layer, judge
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
@@ -143,8 +144,26 @@ def test_an_update_that_borrows_from_several_classes_has_only_a_nearest_one(obse
     verdicts = judge(unlisted)
     assert (set(verdicts.classes.values()), verdicts.nearest, verdicts.layer) == ({"undecided"}, "metal", None)
     assert "closest to metal, but not metal" in verdicts.summary
-    assert judge(dataclasses.replace(unlisted, classes=["a_Metal1", "b metal1"])).layer == "metal1"
-    assert judge(dataclasses.replace(unlisted, classes=["metal1", "metal2"])).layer is None
+
+
+@pytest.mark.parametrize(
+    ("shares", "layer"),
+    [
+        ({"a_Metal1": 0.5, "b metal1": 0.4, "a_poly": 0.1, "b poly": 0}, "metal1"),
+        ({"metal1": 0.5, "metal2": 0.4, "poly": 0.1}, None),
+        ({"a-metal": 0.5, "b-metal": 0.5}, None),
+        ({"a-metal": 0.27, "b-metal": 0.27, "c-metal": 0.27, "poly": 0.19}, None),
+    ],
+)
+def test_a_layer_is_named_only_where_it_beat_another(shares, layer):
+    assert _layer(shares) == layer
+
+
+def test_statistics_that_no_replay_moved_are_left_out():
+    generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(12) % 3]
+    replays = Effects(torch.randn(12, 40, generator=generator), torch.zeros(12, 6))
+    found = Regression(replays, shares, np.arange(12) // 3, scaled=True).fit(Effects(replays.weights[1], torch.ones(6)))
+    np.testing.assert_allclose(found.shares[0], shares[1], atol=0.1)
 
 
 def test_the_regression_is_ridge_with_a_constant():

@@ -54,14 +54,16 @@ def stepped(task, images, masks, training):
     return Update(before, snapshot(task.model))
 
 
+@pytest.mark.parametrize("defence", [None, "topk:keep=1"])
 @pytest.mark.parametrize("norm", ["batch", "cumulative", "group"])
-def test_the_images_effects_add_up_to_a_real_step(norm, device):
+def test_the_images_effects_add_up_to_a_real_step(norm, defence, device):
     make = {"batch": nn.BatchNorm2d, "cumulative": lambda n: nn.BatchNorm2d(n, momentum=None)}
     with torch_stream(0, "test"):
         task = Task(Odd(make.get(norm, lambda n: nn.GroupNorm(4, n))), (3, 8, 12))
     images = np.random.default_rng(0).random((4, 8, 12))
     update = stepped(task, images, images > 0.5, Training(epochs=1, rate=1))
-    probe = Probe(task, update, device)
+    probe = Probe(task, dataclasses.replace(update, defence=defence), device)
+    assert ({"first.bias", "norms.0.weight", "norms.1.bias"} <= probe._columns.keys()) == bool(defence)
     effects, seen = probe(Batch(images, images > 0.5)), probe.read(update)
     assert (effects.weights.mean(0) - seen.weights).norm() < 0.01 * seen.weights.norm()
     torch.testing.assert_close(effects.statistics.mean(0), seen.statistics, rtol=0.01, atol=1e-3)
@@ -190,7 +192,8 @@ def test_what_was_not_validated_is_undecided(observer, client, unseen):
     assert "200%" in verdicts.summary
 
 
-def test_noise_and_other_pictures_are_undecided(observer, client, unseen):
+def test_noise_and_other_pictures_are_undecided(trained, priors, client, unseen):
+    observer = Observer(trained[0], priors, dataclasses.replace(QUICK, replays=12, client_size=30), device="cpu")
     y, x = np.indices((24, 24))
     discs = np.stack([np.hypot(x - a, y - b) < r for a, b, r in np.random.default_rng(0).uniform(6, 14, (30, 3))])
     for update in (as_noise(client(unseen["metal"]), 0), client(discs)):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pair_folders import write_pairs
@@ -17,6 +18,8 @@ from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.microscope import Microscope
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.defending.roles import assign_roles
+from pyfedpriv.sweep.driver import plan_sweep
+from pyfedpriv.sweep.jobs import JOBS
 
 SMALL = ("--width", 4, "--depth", 1, "--rounds", 2, "--epochs", 1, "--images", 16)
 
@@ -52,13 +55,13 @@ def test_beside_masks_they_take_the_masks_size(real):
 @given(st.lists(st.integers(0, 5), min_size=8, max_size=30), st.integers(2, 4), st.booleans())
 def test_pieces_of_one_source_are_never_dealt_apart(sources, parts, real):
     pixels = np.random.default_rng(0).random((len(sources), 8, 8))
-    names = tuple(f"a#b {source}#{index}_0" for index, source in enumerate(sources))
+    names = tuple(f"a#b {source}#{index}_0#1" for index, source in enumerate(sources))
     own = Pairs(names, pixels > 0.5, pixels) if real else Masks(names, pixels > 0.5)
     assert own.most_parts == (len(set(sources)) if real or len(set(sources)) > 1 else len(sources))
     if len(set(sources)) >= parts:
         hands = own.dealt(parts, 0, "test")
         assert sorted(name for hand in hands for name in hand.names) == sorted(names)
-        assert sum(len({name.rpartition("#")[0] for name in hand.names}) for hand in hands) == len(set(sources))
+        assert sum(len({name.split("#")[1] for name in hand.names}) for hand in hands) == len(set(sources))
 
 
 def test_one_real_image_cannot_calibrate(real):
@@ -74,7 +77,20 @@ def test_the_observer_of_defend_gives_up_whole_images(real):
 
 
 def test_attack_inversion_and_sweeps_take_real_pairs(cli, real):
-    quick = "--batches", 3, "--replays", 8, "--iterations", 1, "--per-class", 2, "--engine", "reference"
+    quick = (
+        "--batches",
+        3,
+        "--replays",
+        8,
+        "--client-size",
+        16,
+        "--iterations",
+        1,
+        "--per-class",
+        2,
+        "--engine",
+        "reference",
+    )
     cli("simulate", "--client", real / "metal", "--client", real / "diffusion", "--size", 16, *SMALL, "--out", "run")
     cli("attack", "--priors", real, "--run", "run", *quick)  # The run tells the size.
     result = json.loads(Path("audit/result.json").read_text())
@@ -82,9 +98,10 @@ def test_attack_inversion_and_sweeps_take_real_pairs(cli, real):
     assert result["classes"]["metal"]["share"] > result["classes"]["diffusion"]["share"]
     settings = "width = 4\ndepth = 1\nrounds = 1\nbatches = 3\nreplays = 0\nmethod = 'unmix'"
     Path("sweep.toml").write_text(f"job = 'attack'\n[settings]\npriors = 'real'\nsize = 16\n{settings}")
-    cli("sweep", "sweep.toml", "--workers", 1, "--out", "swept")
-    (point,) = Path("swept/points").glob("*/result.json")
-    assert json.loads(point.read_text())["classes"]["diffusion"]["share"] > 0.5
+    plan, job, cpu = plan_sweep(Path("sweep.toml")).points[0].plan, JOBS["attack"], torch.device("cpu")
+    inputs = {name: each.content for name, each in plan.inputs.items()}
+    files = job.run(plan.values, inputs, job.share(plan.values, inputs, cpu), cpu)
+    assert json.loads(files["result.json"])["classes"]["diffusion"]["share"] > 0.5
 
 
 def test_clients_lean_to_busy_or_plain_masks(priors):

@@ -56,6 +56,9 @@ def test_a_defence_s_noise_joins_the_covariance_of_generalised_least_squares():
     expected = change / amount @ precision @ means.T @ torch.linalg.inv(means @ precision @ means.T)
     regression = Regression(rows, Bank(None, classes, 0 * classes, images=10), rows[:0], noise=(change, added))
     np.testing.assert_allclose(regression.fit(change)[0], expected, atol=1e-3)
+    filters = precision @ means.T @ torch.linalg.inv(means @ precision @ means.T)
+    scatter = regression.mixture.scatter(added / amount**2 / regression._units**2)
+    np.testing.assert_allclose(scatter, filters.T @ torch.diag(added / amount**2) @ filters, rtol=1e-2, atol=1e-4)
 
 
 @pytest.mark.parametrize("defence", ["local-bn+topk:keep=0.05+quantise:bits=4", "noise:sigma=0.002"])

@@ -72,7 +72,8 @@ def test_it_goes_on_past_failures_and_crashes(cli, sweeps):
         ),
         ("job = 'labels'\n[settings]\nsize = 8\nclients = 5\nsamples = 8", "ppflex_direct", "direct.png"),
         (
-            "[settings]\npriors = 'scll'\nrun = 'run'\niterations = 1\n[grid]\ncontrol = [false, 'noise']",
+            "[settings]\npriors = 'scll'\nrun = 'run'\nbatches = 3\nreplays = 0\niterations = 1\n"
+            "[grid]\ncontrol = [false, 'noise']",
             "auc",
             "auc.png",
         ),

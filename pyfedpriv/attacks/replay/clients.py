@@ -108,7 +108,9 @@ class Clients:
         images = own.images(render, generator)
         if own.real:
             gain, offset = generator.lognormal(0, PHOTO_GAIN), generator.normal(0, PHOTO_OFFSET)
-            return np.clip((images - 0.5) * gain + 0.5 + offset, 0, 1)
+            images = np.clip((images - 0.5) * gain + 0.5 + offset, 0, 1)
+            # They show their own polarity, but the model takes them normalised like the others.
+            return dataclasses.replace(self.conditions, inverted=False).fed(images)
         return images.clip(0, 1) if self.conditions == Conditions(self.conditions.inverted) else images
 
 

@@ -20,7 +20,7 @@ SHORT, LONG = 12, 100  # Steps. A longer round is replayed as a long one, since 
 BATCH = 8
 RATES = {"SGD": (0.01, 0.6), "AdamW": (1e-3, 0.3)}  # The usual rate, and the deviation of its logarithm in replays.
 RATE_GRID = 10  # Other rates are rounded to its powers, so that a federation's clients share their replays.
-RATE_REACH = 1.3  # In such powers: no rate further from the usual one is replayed.
+RATE_REACH = 1.3  # In such powers: no update is replayed that moved further above the usual, or twice as far below.
 CLEARLY_BETTER = 1.3  # How much more like the update an unusual recipe must be. A few trials differ by chance.
 LEAST_LIKENESS = 0.1  # Cosine with the nearest trial round. Noise has about 0.01.
 

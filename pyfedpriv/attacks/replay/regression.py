@@ -34,6 +34,7 @@ class Regression:
         self.shares, self._folds, self._scaled = shares, folds, scaled
         known = torch.from_numpy(shares).to(replays.weights)
         self._origins, self._units = [], []
+        self._with_statistics = bool((replays.statistics != replays.statistics[0]).any())  # A recipe may freeze them.
         for part, weight in self._parts(replays):
             deviation = (part - known @ (torch.linalg.pinv(known) @ part)).std(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
@@ -51,7 +52,7 @@ class Regression:
     def _parts(self, effects: Effects) -> list[tuple[Tensor, float]]:
         """How far the weights moved tells of the class only if the replays have the client's rate."""
         parts = [(functional.normalize(effects.weights), 1.0), (effects.statistics, STATISTICS_WEIGHT)]
-        return [part for part in parts + [(effects.weights, 1.0)] * self._scaled if part[0].numel()]
+        return parts[: 1 + self._with_statistics] + [(effects.weights, 1.0)] * self._scaled
 
     def _features(self, effects: Effects) -> Tensor:
         parts = zip(self._parts(effects), self._origins, self._units, strict=True)

@@ -48,8 +48,8 @@ class Replayer:
         self._trial, self._regression = cache(self._new_trial), lru_cache(8)(self._new_regression)
 
     def serves(self, update: Update) -> bool:
-        """Whether the unmixer does, and the update holds the same tensors."""
-        return update.sent.keys() == self._like.sent.keys() and self.unmixer.serves(update)
+        """Whether the unmixer does, and the update holds statistics just if the first did."""
+        return self.unmixer.serves(update) and len(self.unmixer.probe.read(update).statistics) == self._statistics
 
     @cached_property
     def _clients(self) -> Clients:

@@ -52,7 +52,7 @@ class Simulator:
                 run_recipe(task, images, labels)
         payload, random = Payload(self.task.model, Defence.parse(self.like.defence)), stream(self.seed, "noise", number)
         sent = payload.defended(self.like.before, task.model.state_dict(), random.bytes)
-        return {name: sent[name].cpu() for name in self.like.sent}, len(steps)
+        return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}, len(steps)
 
 
 def _run_packed(packed: bytes, paths: list[str], order: Order) -> tuple[State, int] | None:

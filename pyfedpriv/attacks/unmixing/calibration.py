@@ -47,6 +47,7 @@ class Reading:
     left: float
     batch_amounts: np.ndarray
     batch_products: np.ndarray
+    scatter: np.ndarray | None = None  # The covariance that a defence's noise gives a client's amounts.
 
 
 @dataclass(frozen=True)
@@ -99,20 +100,28 @@ class _Clients:
         folds, batches, classes = layout
         generator, shape = stream(seed, "calibration"), (folds, SIMULATED_CLIENTS // folds)
         self._ranks = generator.random((*shape, classes, batches // classes)).argsort(-1)
+        self._draws = stream(seed, "scatter").standard_normal((*shape, classes))
         self._sizes = generator.uniform(*CLIENT_BATCHES, (*shape, 1, 1))
 
     def weights(self, shares: np.ndarray) -> np.ndarray:
         drawn = self._ranks < np.maximum(1, (self._sizes * shares[:, None]).round())
         return (drawn * shares[:, None] / drawn.sum(-1, keepdims=True)).reshape(*drawn.shape[:2], -1)
 
+    def amounts(self, reading: Reading, shares: np.ndarray) -> np.ndarray:
+        amounts = self.weights(shares) @ reading.batch_amounts
+        if reading.scatter is None:
+            return amounts
+        variances, axes = np.linalg.eigh(reading.scatter)
+        return amounts + self._draws * np.sqrt(variances.clip(0)) @ axes.T
+
     def found(self, reading: Reading, shares: np.ndarray) -> np.ndarray:
-        return _shares(self.weights(shares) @ reading.batch_amounts).reshape(-1, len(shares))
+        return _shares(self.amounts(reading, shares)).reshape(-1, len(shares))
 
     def residual_ratio(self, reading: Reading, defended: bool) -> float:
         """What the fit leaves for each unit that it explains, over the same for a simulated update like this one."""
-        weights = self.weights(_composition(_shares(reading.amounts)))
+        weights = self.weights(shares := _composition(_shares(reading.amounts)))
         left = np.sqrt(((weights @ reading.batch_products) * weights).sum(-1).clip(1e-30))
-        totals, total = (weights @ reading.batch_amounts).sum(-1), reading.amounts.sum()
+        totals, total = self.amounts(reading, shares).sum(-1), reading.amounts.sum()
         if total <= defended * LEAST_SIGNAL * totals.std():  # A defended update is scaled as the simulated ones are.
             return NO_FIT
         return float(min(reading.left / total / np.median(left / np.abs(totals).clip(1e-30)), NO_FIT))
@@ -177,7 +186,7 @@ def calibrate(
         present_above = max(LEAST_PRESENT, bound(without, 1 - false_alarms / (len(shares) - 1)))
         absent_below = float(np.clip(bound(least, false_alarms), 0, LEAST_SHARE))
         interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (ADAM_KEPT if adam else 1))
-        absent = absence(interval[1]) if margin else (absent_below, LEAST_SHARE)
+        absent = (absent_below, LEAST_SHARE) if share < absent_below else absence(interval[1])
         estimates.append(Estimate(share, *interval, present_above, *absent, without, least))
     above = np.array([each.share > each.present_above for each in estimates])
     alike = _composition(shares * np.append(above, False))
@@ -198,10 +207,9 @@ def calibrate(
 
 def pooled(rounds: Sequence[Sequence[Reading]]) -> list[Reading]:
     """The mean readings of several rounds. They have the same simulated cells, so only a defence's noise shrinks."""
-    fields, readings = ("amounts", "left", "batch_amounts", "batch_products"), [one for own in rounds for one in own]
-    return [
-        Reading(
-            name, *(np.mean([getattr(one, field) for one in readings if one.evidence == name], 0) for field in fields)
-        )
-        for name in dict.fromkeys(one.evidence for one in readings)
-    ]
+    fields, readings = ("amounts", "left", "batch_amounts", "batch_products", "scatter"), []
+    for name in dict.fromkeys(one.evidence for own in rounds for one in own):
+        same = [one for own in rounds for one in own if one.evidence == name]
+        means = {field: np.mean([getattr(one, field) for one in same], 0) for field in fields}
+        readings.append(Reading(name, **means | {"scatter": means["scatter"] / len(same)}))
+    return readings

@@ -56,30 +56,53 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
     functional.conv_transpose2d: _conv_transpose2d,
     functional.linear: _linear,
 }
+_NORMS = (functional.batch_norm, functional.group_norm)
+
+
+def _weight(rule: Callable[..., Tensor], arguments: list[Any], named: dict[str, Any], gradient: Tensor) -> Tensor:
+    return rule(gradient, *arguments, **named)
+
+
+def _by_channel(gradient: Tensor) -> Tensor:
+    return gradient[:, :CHANNELS].reshape(len(gradient), min(CHANNELS, gradient.shape[1]), -1).sum(2)
 
 
 def corner(weight: Tensor) -> Tensor:
-    return weight[:CHANNELS, :CHANNELS].flatten()
+    """The part of a weight, or of a bias, that is computed."""
+    return (weight[:CHANNELS, :CHANNELS] if weight.ndim > 1 else weight[:CHANNELS]).flatten()
 
 
 class ImageGradients(TorchFunctionMode):
-    """Collects each image's part of the gradients of the named weights. The model itself runs unchanged."""
+    """Collects each image's part of the gradients of the named parameters. The model itself runs unchanged.
 
-    def __init__(self, names: dict[int, str], images: int) -> None:
+    It reads the weights of convolutions and linear layers. With `offsets` it also reads biases, and the scales of
+    BatchNorm and GroupNorm. Those are few, but they move far, and so stand out from a defence's noise.
+    """
+
+    def __init__(self, names: dict[int, str], images: int, offsets: bool = False) -> None:
         super().__init__()
-        self._names, self._images = names, images
+        self._names, self._images, self._offsets = names, images, offsets
         self.gradients: State = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func in _RULES and len(args) > 1 and id(args[1]) in self._names and len(output) == self._images:
+        output, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        rules: list[tuple[Any, Callable[[Tensor], Tensor]]] = []
+        if func in _RULES and len(args) > 1:
+            rules.append((args[1], partial(_weight, _RULES[func], [args[0].detach(), *args[1:]], kwargs)))
+            if self._offsets and func is not functional.linear and len(args) > 2:
+                rules.append((args[2], _by_channel))
+        elif self._offsets and func in _NORMS and (scale := kwargs.get("weight")) is not None:
+            with torch.no_grad():
+                plain = func(*args, **kwargs | {"weight": None, "bias": None})
+            rules += [(scale, lambda gradient: _by_channel(gradient * plain)), (kwargs.get("bias"), _by_channel)]
+        if (rules := [rule for rule in rules if id(rule[0]) in self._names]) and len(output) == self._images:
             if not output.requires_grad:  # The backward pass ends here, and computes no shared weight gradient.
                 output = output + output.new_zeros((), requires_grad=True)
-            rule = partial(_RULES[func], **(kwargs or {}))
-            output.register_hook(partial(self._collect, rule, [args[0].detach(), *args[1:]]))
+            output.register_hook(partial(self._collect, rules))
         return output
 
-    def _collect(self, rule: Callable[..., Tensor], arguments: list[Any], gradient: Tensor) -> None:
-        name = self._names[id(arguments[1])]
-        self.gradients[name] = rule(gradient, *arguments).flatten(1) + self.gradients.get(name, 0)
-        arguments.clear()
+    def _collect(self, rules: list[tuple[Tensor, Callable[[Tensor], Tensor]]], gradient: Tensor) -> None:
+        while rules:  # Emptied, so that each layer's input is freed as the backward pass goes.
+            parameter, rule = rules.pop()
+            name = self._names[id(parameter)]
+            self.gradients[name] = rule(gradient).flatten(1) + self.gradients.get(name, 0)

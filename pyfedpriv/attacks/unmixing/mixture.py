@@ -39,6 +39,11 @@ class Mixture:
         """The covariance of the amounts, up to a factor."""
         return self._inverse[: self._classes, : self._classes].numpy(force=True)
 
+    def scatter(self, variance: Tensor) -> np.ndarray:
+        """The covariance that independent noise of this variance in each column gives the amounts."""
+        filters = (self._inverse @ self._left)[: self._classes, : len(variance)]
+        return (filters * variance @ filters.T).numpy(force=True)
+
     def _unexplained(self, rows: Tensor) -> Tensor:
         weights = torch.cholesky_solve((self._spread @ rows.T).double(), self._factor)
         return (rows - weights.T.float() @ self._spread).double()

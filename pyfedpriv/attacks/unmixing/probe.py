@@ -52,6 +52,7 @@ class Probe:
             and self.task.model.get_submodule(name).training
         }
         self._moments: State = {}
+        self._defence = Defence.parse(update.defence)
         for name in self._momenta:
             self.task.model.get_submodule(name).register_forward_pre_hook(partial(self._note_moments, name))
 
@@ -76,7 +77,6 @@ class Probe:
         # The first normalisation sees the images' own brightness and contrast, and the later ones their shapes.
         self._norms = list(self._moments)[1:]
         self._keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
-        self._defence = Defence.parse(update.defence)
         self.start, self.running = self.sampled(update.before)
 
     def narrow(self, entries: Tensor) -> None:
@@ -95,7 +95,7 @@ class Probe:
 
     def _gradients(self, images: Tensor, labels: Tensor) -> State:
         with torch.enable_grad():
-            with ImageGradients(self._names, len(images)) as tap:
+            with ImageGradients(self._names, len(images), self._defence.changes_entries) as tap:
                 logits = self.task.logits(images)
             if logits.requires_grad:
                 (self.task.loss(logits, labels) * len(images)).backward()

@@ -107,16 +107,20 @@ class Regression:
     def validation(self) -> tuple[np.ndarray, ...]:
         """`Mixture.fit` of each fold's batches of a single class, by a regression on the other folds.
 
-        The batches carry the defence's noise, as much as leaves a client made of them as noisy as the real one.
+        What is left of them includes a defence's noise. Its effect on the amounts comes last, as a covariance.
         """
         bank, size = self._bank, BATCH // self._bank.images
         batches, classes = self._rows.unflatten(0, (-1, size)).mean(1), bank.classes.reshape(-1, size)
-        if self._noise.any():
-            draws = stream(0, "defence", self._amount).standard_normal((len(batches), len(self._units)), np.float32)
-            batches[:, : len(self._units)] += torch.from_numpy(draws).to(batches) * self._noise.sqrt() / self._units
         pure, folds = (np.ptp(classes, axis=1) == 0) & (classes[:, 0] >= 0), bank.folds[::size]
-        fits = [self._mixture(bank.folds != fold).fit(batches[pure & (folds == fold)]) for fold in np.unique(folds)]
-        return tuple(map(np.stack, zip(*fits, strict=True)))
+        variance, fits = self._noise / self._units.square(), []
+        for fold in np.unique(folds):
+            mixture, own = self._mixture(bank.folds != fold), batches[pure & (folds == fold)]
+            amounts, products = mixture.fit(own)
+            if variance.any():
+                draws = torch.from_numpy(stream(0, "defence", int(fold)).standard_normal(own.shape, np.float32)).to(own)
+                products = mixture.fit(own + draws * functional.pad(variance, (0, int(self._is_mean))).sqrt())[1]
+            fits.append((amounts, products))
+        return *map(np.stack, zip(*fits, strict=True)), self.mixture.scatter(variance / _BATCHES)
 
 
 def _amount(means: Tensor, change: Tensor, variance: Tensor) -> float:
