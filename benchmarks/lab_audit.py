@@ -103,7 +103,8 @@ CASES = [
 @click.option("--split", type=click.Choice(["tune", "report"]), default="report")
 @click.option("--only", multiple=True, help="Only the cases whose name, such as 'real sgd plain', has this in it.")
 @click.option("--world", "worlds", multiple=True, help="Only these federations.")
-def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: list[str]) -> None:
+@click.option("--count-only", is_flag=True, help="Run nothing, and count the audits that are finished.")
+def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: list[str], count_only: bool) -> None:
     audits = defaultdict(list)
     for world in sorted(path.parent for path in (lab / split).glob("*/world.json")):
         observers: dict[Any, Any] = {}
@@ -111,6 +112,7 @@ def main(data: Path, lab: Path, out: Path, split: str, only: list[str], worlds: 
         for kind, row, knowledge in CASES:
             name, truth = f"{kind} {row} {knowledge}", world / row / "truth.json"
             wanted = any(part in name for part in only or [""]) and world.name in (worlds or [world.name])
+            wanted &= not count_only or (out / split / world.name / f"{row} {knowledge}.json").exists()
             if wanted and world.name.startswith(kind) and truth.exists():
                 records = audit(data, world, row, knowledge, out / split, observers)
                 own = [(record, json.loads(truth.read_bytes())[record["client"]]) for record in records]

@@ -121,7 +121,7 @@ def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: 
     if "present" in verdicts.classes.values():
         return (
             "Share this client's updates only with those who may know this. To see what would stop the leak, and at "
-            "what cost, run `pyfedpriv defend` on the clients' folders."
+            "what cost, run 'pyfedpriv defend' on the clients' folders."
         )
     if found is None:
         return "Run the audit again with --method auto, whose verdicts are calibrated."

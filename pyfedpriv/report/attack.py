@@ -75,7 +75,7 @@ def _calibration(found: Unmixed) -> Figure:
         marks += axes.plot(estimate.share, row, "o", color="#b3261e")
     axes.set_yticks(range(len(shown)), [_label(name) for name, _ in shown])
     axes.set(xlabel="share found", xlim=(-0.15, 1.05), ylim=(len(shown) - 0.7, -0.9))
-    labels = ["simulated without it", "simulated with 0.10", "present above", "this update"]
+    labels = ["simulated without it", "with 0.10 added", "present above", "this update"]
     figure.legend(marks, labels, loc="outside upper center", ncols=2, frameon=False)
     return figure
 

@@ -22,7 +22,7 @@ def subject(result: dict[str, Any]) -> str:
 
 def headline(result: dict[str, Any]) -> str:
     if present := _present(result):
-        return f"This update gives away that it was trained on {' and '.join(present)}"
+        return f"This update gives away what it was trained on: {' and '.join(present)}, or something much like it"
     if result["layer"]:
         return f"This update gives away the layer, {result['layer']}, but the audit could not name the class"
     return "The audit could not tell what this update was trained on"
@@ -32,7 +32,7 @@ def meaning(result: dict[str, Any]) -> str:
     if _present(result):
         return (
             "Whoever sees the update, such as the federation's server, can find this out without any of the images. "
-            "The images show this class, or one that is not listed and resembles it."
+            "A class that is not listed can pass for the listed one that it resembles."
         )
     return (
         "This is no sign of safety. An observer with better examples, or more knowledge of the training, may well "
