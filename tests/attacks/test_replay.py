@@ -16,6 +16,7 @@ from pyfedpriv.attacks.replay.clients import plans
 from pyfedpriv.attacks.replay.constants import LONG, RIDGE, SHORT
 from pyfedpriv.attacks.replay.recipes import Usual, guess, usual_recipes
 from pyfedpriv.attacks.replay.regression import Regression, _fit
+from pyfedpriv.attacks.replay.sketches import Whitening
 from pyfedpriv.attacks.unmixing.probe import Effects
 from pyfedpriv.audit.verdicts import _layer, judge
 from pyfedpriv.core.seeds import torch_stream
@@ -162,8 +163,21 @@ def test_a_layer_is_named_only_where_it_beat_another(shares, layer):
 def test_statistics_that_no_replay_moved_are_left_out():
     generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(12) % 3]
     replays = Effects(torch.randn(12, 40, generator=generator), torch.zeros(12, 6))
-    found = Regression(replays, shares, np.arange(12) // 3, scaled=True).fit(Effects(replays.weights[1], torch.ones(6)))
+    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)], scaled=True).fit(
+        Effects(replays.weights[1], torch.ones(6))
+    )
     np.testing.assert_allclose(found.shares[0], shares[1], atol=0.1)
+
+
+def test_whitening_takes_out_what_a_layer_s_rows_and_columns_share():
+    generator = torch.Generator().manual_seed(0)
+    left, right = (torch.eye(side) + 0.3 for side in (4, 6))
+    spread = (left @ torch.randn(2000, 4, 6, generator=generator) @ right).flatten(1)
+    both = torch.cat([spread, torch.zeros(2000, 6)], 1)
+    white = Whitening(both, [(4, 6), (2, 3)])(both)
+    assert (spread.T.corrcoef() - torch.eye(24)).abs().max() > 0.5
+    torch.testing.assert_close(white[:, :24].T.cov(), torch.eye(24), atol=0.15, rtol=0)
+    assert not white[:, 24:].any()
 
 
 def test_the_regression_is_ridge_with_a_constant():

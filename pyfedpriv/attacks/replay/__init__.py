@@ -7,5 +7,6 @@ shares and x the sketch of the update, ridge regression gives
     shares = (x X' + 1) (X X' + 1 + ridge I)^-1 Y
 
 `clients.py` draws the data, `recipes.py` guesses the training where it is not given, and `rounds.py` runs it.
-`regression.py` finds the shares, `calibration.py` their thresholds, and `replayer.py` runs these steps.
+`sketches.py` keeps and whitens a part of each round, `regression.py` finds the shares, and `calibration.py` their
+thresholds. `replayer.py` runs these steps.
 """

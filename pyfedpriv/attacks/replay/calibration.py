@@ -15,15 +15,14 @@ def _leads(shares: np.ndarray) -> np.ndarray:
     return np.diff(np.sort(shares[..., :-1])[..., -2:])[..., 0]
 
 
-def _is_listed(regression: Regression, shares: np.ndarray, found: np.ndarray) -> bool:
+def _is_listed(regression: Regression, shares: np.ndarray) -> bool:
     """Whether the first class stands out as a listed one does.
 
     Each class is left out in turn, and its replays then borrow from several others. The first must lead by more than
-    it does there, unless a second is `found` too and little is negative, as in a true mixture.
+    it does there.
     """
-    left_out = np.concatenate([_leads(regression.left_out(index).shares) for index in range(len(found))])
-    mixture = found.sum() > 1 and shares.min() > -LEAST_SHARE
-    return bool(mixture or _leads(shares) > np.clip(np.median(left_out), *LEAD))
+    left_out = np.concatenate([_leads(regression.left_out(index).shares) for index in range(len(shares) - 1)])
+    return bool(_leads(shares) > np.clip(np.median(left_out), *LEAD))
 
 
 def calibrate(regression: Regression, update: Effects, false_alarms: float) -> Calibrated:
@@ -35,7 +34,9 @@ def calibrate(regression: Regression, update: Effects, false_alarms: float) -> C
     stretch, strays = max(ratio, 1) ** 0.5, np.where(known == 0, validated.shares, np.nan)[listed, :-1]
     # Each class has few replays, so its deviation is drawn halfway to that of all.
     deviations = stretch * np.sqrt((np.nanvar(strays, 0) + np.nanvar(strays)) / 2)
-    thresholds = np.nanmean(strays, 0) + ndtri(1 - false_alarms / classes) * deviations + MARGIN
+    thresholds = np.nanmean(strays, 0) + ndtri(1 - false_alarms / classes) * deviations
+    # An update that tells the regression nothing gets each class's mean share of the replays.
+    thresholds = np.maximum(thresholds, known.mean(0)[:-1]) + MARGIN
     estimates = []
     for index, share in enumerate(shares[:-1].clip(0, 1).tolist()):
         without = stretch * strays[~np.isnan(strays[:, index]), index]
@@ -46,5 +47,4 @@ def calibrate(regression: Regression, update: Effects, false_alarms: float) -> C
         least = without + LEAST_SHARE * shown
         estimates.append(Estimate(share, low, high, float(thresholds[index]), *absence(high), without, least))
     ratios = {"replays": min(ratio, NO_FIT) if regression.agreement(update) > LEAST_AGREEMENT else NO_FIT}
-    is_listed = _is_listed(regression, shares, shares[:-1] > thresholds)
-    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, is_listed)
+    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, _is_listed(regression, shares))

@@ -25,13 +25,15 @@ CLEARLY_BETTER = 1.3  # How much more like the update an unusual recipe must be.
 LEAST_LIKENESS = 0.1  # Cosine with the nearest trial round. Noise has about 0.01.
 
 # The regression
+CHANNELS, MOST_ENTRIES = (32, 16, 8), 2**17  # A sketch has the most channels of each layer that keep it this small.
+DAMPING = 0.03  # Of a layer's mean variance. From 0.01 to 0.1 the whitening did equally well.
 RIDGE = 0.03  # Of a sketch's squared length. From 0.003 to 0.3 the shares hardly changed.
 LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.
 STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
 
 # Calibration
-MARGIN = 0.11  # A real client differs from all replays in ways that their own errors do not show.
-LEAD = (0.1, 0.18)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
+MARGIN = 0.09  # A real client differs from all replays in ways that their own errors do not show.
+LEAD = (0.1, 0.13)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
 NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.
-LEAST_AGREEMENT = 0.1  # An update's likeness to them over a replay's own. Noise has 0, and real clients 0.2 and more.
-UPHILL = (0.35, 1.5)  # An update looks swapped if its negative agrees this well, and this many times better than it.
+LEAST_AGREEMENT = 0.15  # An update's likeness to them over a replay's own. Noise has 0, and real clients 0.25 or more.
+UPHILL = (0.25, 1.2)  # An update looks swapped if its negative agrees this well, and this many times better than it.

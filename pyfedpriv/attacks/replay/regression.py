@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ..unmixing.probe import Effects
 from .constants import LEAST_DEVIATION, NEIGHBOURS, RIDGE, STATISTICS_WEIGHT
+from .sketches import Whitening
 
 
 class Found(NamedTuple):
@@ -27,32 +28,36 @@ def _fit(gram: np.ndarray, shares: np.ndarray, products: np.ndarray, squares: np
 class Regression:
     """Finds shares in updates from `replays` whose `shares` are known. A `scaled` recipe has the client's own rate.
 
-    Each entry is divided by how much it varies within a class, so that what the imaging and chance move counts little.
+    The layers, of these `shapes`, are whitened, and each entry is then divided by how much it varies within a class.
+    So what the imaging and chance move counts little.
     """
 
-    def __init__(self, replays: Effects, shares: np.ndarray, folds: np.ndarray, scaled: bool) -> None:
+    def __init__(
+        self, replays: Effects, shares: np.ndarray, folds: np.ndarray, shapes: list[tuple[int, ...]], scaled: bool
+    ) -> None:
         self.shares, self._folds, self._scaled = shares, folds, scaled
         known = torch.from_numpy(shares).to(replays.weights)
+        fit = known @ torch.linalg.pinv(known)
+        self._whitened = Whitening(replays.weights - fit @ replays.weights, shapes)
         self._origins, self._units = [], []
         self._with_statistics = bool((replays.statistics != replays.statistics[0]).any())  # A recipe may freeze them.
         for part, weight in self._parts(replays):
-            deviation = (part - known @ (torch.linalg.pinv(known) @ part)).std(0)
+            deviation = (part - fit @ part).std(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
             self._origins.append(part.mean(0))
             length = ((part - part.mean(0)) / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
             self._units.append(deviation * length / weight)
         self._rows = self._features(replays)
         self._gram = (self._rows @ self._rows.T).double().numpy(force=True)
-        # Quiet entries count as much as loud ones, whose sign under SGD depends on the imaging.
-        self._loudness = functional.normalize(replays.weights).square().mean(0).sqrt().clamp_min(1e-12)
-        self._directions = functional.normalize(replays.weights / self._loudness)
+        self._directions = functional.normalize(self._whitened(replays.weights))
         cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
         self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
 
     def _parts(self, effects: Effects) -> list[tuple[Tensor, float]]:
         """How far the weights moved tells of the class only if the replays have the client's rate."""
-        parts = [(functional.normalize(effects.weights), 1.0), (effects.statistics, STATISTICS_WEIGHT)]
-        return parts[: 1 + self._with_statistics] + [(effects.weights, 1.0)] * self._scaled
+        weights = self._whitened(effects.weights)
+        parts = [(functional.normalize(weights), 1.0), (effects.statistics, STATISTICS_WEIGHT)]
+        return parts[: 1 + self._with_statistics] + [(weights, 1.0)] * self._scaled
 
     def _features(self, effects: Effects) -> Tensor:
         parts = zip(self._parts(effects), self._origins, self._units, strict=True)
@@ -60,7 +65,7 @@ class Regression:
 
     def agreement(self, update: Effects, sign: int = 1) -> float:
         """The cosine of an update, or of its negative, with the nearest replays, over the same for a replay."""
-        cosines = self._directions @ functional.normalize(sign * update.weights / self._loudness, dim=0)
+        cosines = self._directions @ functional.normalize(sign * self._whitened(update.weights[None])[0], dim=0)
         chance = 3 / len(update.weights) ** 0.5  # Three deviations of a random direction's cosine.
         return (float(cosines.topk(NEIGHBOURS).values.mean()) - chance) / max(self._usual_likeness, 1e-30)
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
-from ...core.update import State, Update
+from ...core.update import Update
 from ...data.microscope import Microscope
 from ..unmixing.probe import Effects
 from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
@@ -31,10 +31,11 @@ from .constants import (
 from .recipes import Usual, guess, usual_recipes
 from .regression import Regression
 from .rounds import Runner, Simulator
+from .sketches import Sketcher
 
 
 class Replayer:
-    """Unmixes the updates that an `Unmixer` serves, with its priors and its sample of the weights.
+    """Unmixes the updates that an `Unmixer` serves, with its priors and folds.
 
     It replays the task's own recipe if there is one, and otherwise the usual recipe that is most like the update.
     """
@@ -44,6 +45,7 @@ class Replayer:
         self._task, self._settings = unmixer.task, unmixer.settings.unmixing
         self._run = Runner(Simulator(unmixer.task, update, unmixer.seed))
         self._progress: Progress = silent
+        self._sketcher = Sketcher(update, unmixer.probe.watched, unmixer.probe.device)
         self._statistics = len(unmixer.probe.read(update).statistics)
         self._trial, self._regression = cache(self._new_trial), lru_cache(8)(self._new_regression)
 
@@ -83,10 +85,10 @@ class Replayer:
         chosen = islice(enumerate(self._plans()), first, last)
         orders = ((recipe, self._clients.draw(plan, number), number) for number, plan in chosen)
         for sent, steps in self._run(orders, last - first):
-            yield self._sketch(sent), steps
+            yield self._sketch(dataclasses.replace(self._like, sent=sent)), steps
 
-    def _sketch(self, sent: State) -> Effects:
-        weights, statistics = self.unmixer.probe.read(dataclasses.replace(self._like, sent=sent))
+    def _sketch(self, update: Update) -> Effects:
+        weights, statistics = self._sketcher(update), self.unmixer.probe.read(update).statistics
         wanted = self._statistics
         return Effects(weights, statistics if len(statistics) == wanted else weights.new_zeros(wanted))
 
@@ -114,7 +116,7 @@ class Replayer:
                 raise ComputationError("The training function diverges on the priors. Check that they suit the model.")
             sketches = Effects(*map(torch.stack, zip(*(row for row, _ in kept), strict=True)))
             shares, folds = np.stack([plan.shares for _, plan in kept]), np.array([plan.fold for _, plan in kept])
-            regression = Regression(sketches, shares, folds, scaled=recipe is None)
+            regression = Regression(sketches, shares, folds, self._sketcher.shapes, scaled=recipe is None)
             if np.std((regression.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))
@@ -124,12 +126,12 @@ class Replayer:
         """Each class's share by the task's own recipe, not cut off at 0 and 1, for ranking updates."""
         regression = self._regression(None)
         assert regression
-        return regression.fit(self.unmixer.probe.read(update)).shares[0]
+        return regression.fit(self._sketch(update)).shares[0]
 
     def unmix(self, update: Update, progress: Progress = silent) -> Unmixed | None:
         """The evidence on an update. None if no usual recipe is like it, or if replaying one would take too long."""
         self._progress, probe, recipe = progress, self.unmixer.probe, None
-        seen, steps, adam = probe.read(update), probe.steps(update), self.unmixer.looks_like_adam(update)
+        seen, steps, adam = self._sketch(update), probe.steps(update), self.unmixer.looks_like_adam(update)
         if not self._task.train:
             recipes = [usual for usual in usual_recipes(adam, steps) if self._cycles(usual.steps)]
             progress("Trying usual recipes", 0, 1)

@@ -79,6 +79,11 @@ class Probe:
         self._keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
         self.start, self.running = self.sampled(update.before)
 
+    @property
+    def watched(self) -> list[str]:
+        """The names of the parameters that it reads."""
+        return list(self._columns)
+
     def narrow(self, entries: Tensor) -> None:
         """From now on, watch only these columns."""
         kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
