@@ -42,6 +42,8 @@ def _checked(field: Field[Any], value: Any) -> Any:
         return None
     if kind is float and type(value) is int:
         value = float(value)
+    if rules["choices"] and type(value) is str and value.lower() in rules["choices"]:  # As the flags take them.
+        value = value.lower()
     if type(value) is not kind or (kind is float and not math.isfinite(value)):
         wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
     elif rules["choices"] and value not in rules["choices"]:
@@ -63,8 +65,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
+            value, kind = getattr(self, field.name), value_type(field)
             if field.metadata:
-                object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+                object.__setattr__(self, field.name, _checked(field, value))
+            elif not isinstance(value, kind):
+                raise InputError(f"{field.name} must be of type {kind.__name__}, not {type(value).__name__}.")
 
     def leaves(self) -> Iterator[tuple[Field[Any], Any]]:
         for field in dataclasses.fields(self):

@@ -10,7 +10,7 @@ from ..core.errors import InputError
 from .base import Settings, setting
 from .interface import Interface
 
-TUNED = ("lambda_dummy", "blur", "morphology")
+TUNED = {"lambda_dummy": 0.0, "blur": 5, "morphology": 3}  # With their values where they are not given.
 _FEWEST_IMAGES, _MOST_IMAGES = 2, 100_000
 
 
@@ -77,16 +77,16 @@ class Inversion(Settings):
     )
     alpha: float = setting(0.5, "Weight of MSE against cosine in the matching loss.", low=0, high=1)
     lambda_tv: float = setting(0.001, "Weight of total variation.", low=0)
-    lambda_dummy: float = setting(0.0, "Weight of the subtracted forward loss.", low=0)
+    lambda_dummy: float = setting(None, "Weight of the subtracted forward loss.", low=0)
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
     jitter: float = setting(0.2, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
     centre: float = setting(0.85, "How much of the direction that all classes share to take out.", low=0, high=1)
     layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
-    blur: int = setting(5, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
-    morphology: int = setting(3, "Side of the opening and closing; odd.", low=1, high=99)
-    tune: bool = setting(True, "Choose lambda_dummy, blur and morphology from the update, unless one is given.")
+    blur: int = setting(None, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
+    morphology: int = setting(None, "Side of the opening and closing; odd.", low=1, high=99)
+    tune: bool = setting(None, "Choose lambda_dummy, blur and morphology from the update, unless one is given.")
     term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")
     term_weight: float = setting(1.0, "Weight of that term.")
     attack: str | None = setting(None, "Your own reconstruction in place of ours.", metavar="FILE.py:FUNCTION")
@@ -98,13 +98,16 @@ class Inversion(Settings):
     )
 
     def __post_init__(self) -> None:
+        untold = {name: value for name, value in TUNED.items() if getattr(self, name) is None}
+        for name, value in (untold | ({"tune": untold == TUNED} if self.tune is None else {})).items():
+            object.__setattr__(self, name, value)
         super().__post_init__()
         for name in ("blur", "morphology"):
             if getattr(self, name) % 2 == 0:
                 raise InputError(f"{name} must be odd, not {getattr(self, name)}.")
         if self.term and self.attack:
             raise InputError("term extends our inversion and attack replaces it: give one of them.")
-        if any(getattr(self, name) != getattr(Inversion, name) for name in TUNED):
+        if any(getattr(self, name) != value for name, value in TUNED.items()):
             object.__setattr__(self, "tune", False)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
