@@ -81,6 +81,11 @@ class Inversion(Settings):
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))
+    statistics: str | None = setting(
+        None,
+        "What BatchNorm normalises by: each image's own statistics, or the running ones. Without it: own.",
+        choices=("own", "running"),
+    )
     jitter: float = setting(0.2, "Deviation of the fresh noise that each iteration sees the images under.", low=0)
     centre: float = setting(0.85, "How much of the direction that all classes share to take out.", low=0, high=1)
     layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
@@ -177,7 +182,8 @@ class Experiment(Attack):
 
 
 # Section III of Lee et al. It leaves the U-Net's size open (we take the original's), the morphology's side, and
-# lambda_dummy, which is 0 in its baseline. Its tables count 50 priors a class.
+# lambda_dummy, which is 0 in its baseline. Its tables count 50 priors a class. Nor does it give BatchNorm's mode:
+# its Table I needs the running statistics, as with each image's own the images settle on their masks' negatives.
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         **{"background": 75, "foreground": 135, "deviation": 20, "shot_noise": 20, "dwell": 10, "size": 256},
@@ -186,5 +192,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         **{"per_class": 50, "iterations": 4000, "alpha": 0.5, "lambda_tv": 0.001, "lambda_dummy": 0},
         **{"assumed_rate": 0.01, "step_size": 0.01, "blur": 5, "morphology": 3},
         **{"method": "inversion", "start": "random", "jitter": 0, "centre": 0, "layer_power": 0},
+        "statistics": "running",
     }
 }

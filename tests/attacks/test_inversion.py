@@ -9,7 +9,7 @@ from pyfedpriv import InputError, Inversion, Update
 from pyfedpriv.attacks.inversion import stopping, tuning
 from pyfedpriv.attacks.inversion.descent import starting_images
 from pyfedpriv.attacks.inversion.expected import centred
-from pyfedpriv.attacks.inversion.objective import matching_loss, total_variation
+from pyfedpriv.attacks.inversion.objective import build_objective, matching_loss, total_variation
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.layers import as_noise, attack_client, train_clients
 from pyfedpriv.settings import Experiment
@@ -65,6 +65,32 @@ def test_only_some_tensors_may_be_sent(trained, priors):
     assert pyfedpriv.attack(task, part, priors, Inversion(**QUICK)).reconstruction.images.std() > 0.005
     with pytest.raises(InputError, match="at least two"):
         pyfedpriv.attack(task, part, {"metal": priors["metal"]})
+
+
+def test_running_statistics_are_those_of_the_starting_checkpoint(trained, priors):
+    task, (update, _) = trained
+    running = Inversion(statistics="running")
+    images = starting_images(priors["metal"].pixels[:2], task.image_shape, "random", 0)
+    model = copy.deepcopy(task.model).eval()
+    model.load_state_dict(update.before)
+    objective = build_objective(task, update, running, images[:1], images[1:].round())
+    torch.testing.assert_close(objective.task.logits(images), model(images))
+    # Statistics that never left the clients are still at their first values, which fit no image.
+    kept = {name: torch.ones_like(value) for name, value in update.before.items() if name.endswith("running_var")}
+    objective = build_objective(
+        task, Update(update.before | kept, update.sent), running, images[:1], images[1:].round()
+    )
+    torch.testing.assert_close(objective.task.logits(images), model.train()(images))
+
+
+def test_five_passes_run_with_running_statistics(trained, priors):
+    own, running = (
+        pyfedpriv.attack(trained[0], trained[1][0], priors, Inversion(**QUICK, statistics=name)).reconstruction
+        for name in ("own", "running")
+    )
+    assert running.engine.startswith("five-pass")
+    assert running.resemblance == pytest.approx(own.resemblance)
+    assert np.abs(running.images - own.images).mean() > 0.005
 
 
 def test_stopping_waits_for_the_scores_to_settle():

@@ -72,6 +72,7 @@ def test_a_run_of_the_users_model_needs_it_again(cli, attack):
 def test_the_preset_is_the_papers(cli, attack):
     paper = Experiment().updated(PRESETS["paper"]).flat()
     wanted = {"size": 256, "rounds": 200, "iterations": 4000, "step_size": 0.01, "start": "random", "jitter": 0}
+    wanted |= {"statistics": "running"}
     assert paper | wanted | {"centre": 0, "layer_power": 0, "alpha": 0.5, "lambda_tv": 0.001} == paper
     cli(*attack, "--run", "run", "--preset", "paper")
     assert (result()["settings"]["start"], result()["iterations"]) == ("random", 2)

@@ -79,11 +79,19 @@ class Objective:
         return loss
 
 
-def observed_task(task: Task, update: Update, device: torch.device) -> Task:
-    """A copy at the starting weights, normalising as in training, with no dropout and no running statistics."""
+def _has_statistics(module: nn.Module) -> bool:
+    """Whether a normalisation has running statistics that training has moved from their first values."""
+    return isinstance(module, _NormBase) and module.running_var is not None and bool((module.running_var != 1).any())
+
+
+def observed_task(task: Task, update: Update, device: torch.device, running: bool = False) -> Task:
+    """A copy at the starting weights, with no dropout, that normalises as in training and stores no statistics.
+
+    With `running`, it normalises as in evaluation wherever the starting checkpoint has statistics to do so.
+    """
     model = update.as_trained(task.model).to(device)
     for module in model.modules():
-        if isinstance(module, _DropoutNd | nn.RReLU):
+        if isinstance(module, _DropoutNd | nn.RReLU) or (running and _has_statistics(module)):
             module.eval()
         elif isinstance(module, _NormBase) and module.training:
             module.track_running_stats = False
@@ -98,10 +106,10 @@ def build_objective(
 ) -> Objective:
     """The objective for an update. One prior's `image` and `mask` give the device, and show which layers matter."""
     changes = update.difference(task.model)
-    task = observed_task(task, update, image.device)
-    parameters = dict(task.model.named_parameters())
+    observed = observed_task(task, update, image.device)
+    parameters = dict(observed.model.named_parameters())
     with tensor_float(False):
-        loss = task.loss(task.logits(image), mask)
+        loss = observed.loss(observed.logits(image), mask)
         gradients = torch.autograd.grad(loss, [parameters[name] for name in changes], materialize_grads=True)
     # A bias in front of a normalisation has no gradient but rounding noise, whose cosine would swamp the loss.
     sizes = torch.stack([gradient.square().mean().sqrt() for gradient in gradients])
@@ -113,6 +121,8 @@ def build_objective(
         for (name, change), kept in zip(changes.items(), live, strict=True)
         if kept
     }
-    for name, value in parameters.items():
+    if settings.statistics == "running":  # Only now, as it is the client's mode that left those biases unmoved.
+        observed = observed_task(task, update, image.device, running=True)
+    for name, value in observed.model.named_parameters():
         value.requires_grad_(name in target)
-    return Objective(task, target, settings, term)
+    return Objective(observed, target, settings, term)

@@ -69,7 +69,10 @@ def prepare(
     term = _checked_term(settings.term) if settings.term else None
     objective = build_objective(task, update, settings, image, torch.from_numpy(mask)[:, None].to(image), term)
     twins = rendered_twins(priors.values())  # So that no class resembles the update merely by being real.
-    expected = {name: class_gradient(objective, twins.get(at, priors[name]), seed) for at, name in enumerate(priors)}
+    trained = objective  # A class's gradient is the one that a client would get, in training mode.
+    if settings.statistics == "running":
+        trained = dataclasses.replace(objective, task=observed_task(task, update, device))
+    expected = {name: class_gradient(trained, twins.get(at, priors[name]), seed) for at, name in enumerate(priors)}
     resemblances = {name: resemblance(objective.target, gradient) for name, gradient in expected.items()}
     if not np.isfinite(list(resemblances.values())).all():
         raise ComputationError("The model's gradient at the starting weights is not finite. Check the checkpoints.")

@@ -113,7 +113,10 @@ class PerPrior(TorchFunctionMode):
         eps: float = 1e-5,
     ) -> Tensor:
         if not training:
-            raise UnsupportedError("a normalisation uses stored statistics")
+            scale = self._own((running_var + eps).rsqrt()) * (1 if weight is None else self._own(weight))
+            shift = (0 if bias is None else self._own(bias)) - running_mean * scale
+            shape = (*input.shape[:2], *[1] * (input.ndim - 2))
+            return torch.addcmul(shift.reshape(shape), input, scale.reshape(shape))
         return self.group_norm(input, input.shape[1], weight, bias, eps)
 
     def instance_norm(self, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any) -> Tensor:
