@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 from .plugins import blaming
 
 
-def copied(model: nn.Module) -> nn.Module:
+def copied(model: nn.Module, share_weights: bool = False) -> nn.Module:
     """A deep copy, even if weight_norm, pruning or kept activations left results of autograd, which torch refuses."""
     values = tree_leaves([list(vars(module).values()) for module in model.modules()])
     results = {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
+    results |= {id(each): each for each in model.parameters() if share_weights}
     with blaming("The model must be one that copy.deepcopy can copy"):
         return copy.deepcopy(model, results)
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from .errors import InputError
 
@@ -18,6 +20,11 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if str(name) != "cpu":  # Or cuDNN sums in any order, and a seed no longer fixes a training.
         torch.backends.cudnn.deterministic = True
     return torch.device(name)
+
+
+def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """The values there. The copy to a GPU takes its place in the queue, and the host does not wait for it."""
+    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 @contextmanager

@@ -47,11 +47,20 @@ class Conditions:
         reach = dict.fromkeys(REACH, 0.5) | {"scale": 1.5}
         return replace(self, **{axis: getattr(self, axis) + generator.uniform(-r, r) for axis, r in reach.items()})
 
+    @property
+    def imaging(self) -> Imaging:
+        """The paper's, with this noise and blur."""
+        values = self.values()
+        return Imaging(dwell=_PAPER.dwell / values["noise"] ** 2, beam_width=values["blur"])
+
+    @property
+    def greys(self) -> tuple[float, ...]:
+        """The level of every label, from 0 on."""
+        return (0, 1, *self.levels) if self.levels else LEVELS
+
     def render(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """A `Renderer` with this noise and blur."""
-        values = self.values()
-        imaging = Imaging(dwell=_PAPER.dwell / values["noise"] ** 2, beam_width=values["blur"])
-        return renderer(imaging, (0, 1, *self.levels) if self.levels else LEVELS)(masks, generator)
+        return renderer(self.imaging, self.greys)(masks, generator)
 
     def fed(self, images: np.ndarray) -> np.ndarray:
         """Images in 0..1 as the model gets them, with this brightness and contrast."""

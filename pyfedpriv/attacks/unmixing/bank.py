@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 import numpy as np
+import torch
 
+from ...core.devices import on_device
 from ...core.seeds import stream
 from ...data.candidates import Batch, Candidates, Draw, bent, rendered_twins
 from ...data.conditions import Conditions
 from .constants import BATCH
 from .probe import Effects, Probe, joined
+from .rendering import rendering_on
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ def sketch(probe: Probe, classes: list[Candidates], conditions: Conditions, seed
     twins = rendered_twins(classes)
     draws = [own.batches(stream(seed, "sketch", index)) for index, own in (*enumerate(classes), *twins.items())]
     labels = np.repeat([*range(len(classes)), *[-1] * len(twins)], BATCH)
-    return Bank(joined([probe(draw(BATCH, conditions)) for draw in draws]), labels, 0 * labels, list(twins))
+    conditions = rendering_on(probe.device, conditions)
+    effects = joined(list(probe.each(draw(BATCH, conditions) for draw in draws)))
+    return Bank(effects, labels, 0 * labels, list(twins))
 
 
 def simulate(
@@ -55,20 +60,25 @@ def simulate(
 
     An image's effect depends on its company under BatchNorm, so a class's last batch is half of another class.
     """
-    generator, count, rows, labels = stream(seed, "bank"), len(folds[0]), [], []
+    generator, count, plans = stream(seed, "bank"), len(folds[0]), []
     for fold, classes in enumerate(folds):
         draws, twins = [own.batches(generator) for own in classes], rendered_twins(classes)
-        plans = [
+        plans += [
             [(own, draw)] for own, draw in enumerate([*draws, decoys(draws, generator)]) for _ in range(batches - 1)
         ]
         plans += [[(-1, draw)] for twin in twins.values() for draw in [twin.batches(generator)] * (batches - 1)]
         for own in () if whole else range(count):
             plans.append([(index, draws[index]) for index in (own, (own + 1 + fold % (count - 1)) % count)])
-        for done, plan in enumerate(plans, fold * len(plans) + 1):
-            near, size = conditions.jittered(generator), BATCH // len(plan)
-            effects = probe(Batch(*map(np.concatenate, zip(*(draw(size, near) for _, draw in plan), strict=True))))
-            rows.append(Effects(*(part.mean(0, keepdim=True) for part in effects)) if whole else effects)
-            labels += [index for index, _ in plan for _ in range(1 if whole else size)]
-            progress(done, len(folds) * len(plans))
+
+    def drawn(plan: list[tuple[int, Draw]]) -> Batch:
+        near = rendering_on(probe.device, conditions.jittered(generator))
+        parts = zip(*(draw(BATCH // len(plan), near) for _, draw in plan), strict=True)
+        return Batch(*(torch.cat([on_device(each, probe.device).float() for each in part]) for part in parts))  # type: ignore[arg-type]
+
+    rows = []
+    for effects in probe.each(map(drawn, plans)):
+        rows.append(Effects(*(part.mean(0, keepdim=True) for part in effects)) if whole else effects)
+        progress(len(rows), len(plans))
+    labels = [index for plan in plans for index, _ in plan for _ in range(1 if whole else BATCH // len(plan))]
     places = np.arange(len(folds)).repeat(len(labels) // len(folds))
     return Bank(joined(rows), np.array(labels), places, list(twins), BATCH if whole else 1)

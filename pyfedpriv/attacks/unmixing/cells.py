@@ -22,6 +22,7 @@ from .constants import (
 )
 from .probe import Effects, Probe, joined
 from .regression import Regression, as_adam_moves
+from .rendering import rendering_on
 from .unmixer import Fitted, Unmixer
 
 
@@ -44,7 +45,9 @@ def _midway(update: Update) -> Update:
 def _effects(probe: Probe, cells: Candidates, conditions: Conditions, generator: np.random.Generator) -> Effects:
     """The cells' effects in the order given, though each is seen in changing company."""
     order = generator.permutation(len(cells))
-    weights, statistics = probe(cells[order.tolist()].batches(generator)(len(cells), conditions))
+    weights, statistics = probe(
+        cells[order.tolist()].batches(generator)(len(cells), rendering_on(probe.device, conditions))
+    )
     return Effects(weights[order.argsort()], statistics[:, :0])
 
 

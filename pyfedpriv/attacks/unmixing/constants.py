@@ -9,6 +9,12 @@ CHANNELS = 32  # Watched of each layer's inputs and outputs, so that time and me
 ENTRIES = 2**14  # Weights that the regression reads. Three times as many gave the same shares.
 WIDE_ENTRIES = 2**17  # Weights to choose those from, against a defence or for single cells.
 
+# How it is run. These change the time and not the result.
+MOST_TOGETHER = 32  # Batches in one pass on a GPU. Not tuned on a card.
+LEAST_KERNEL_BYTES = 3e6  # Of one image's activations. Below it, compiling our CPU kernels costs more than they save.
+MOST_KERNEL_THREADS = 3  # For each batch that fits in memory. A kernel has one, and is about as fast as torch on these.
+MOST_DISAGREEMENT = 0.05  # Of a fast way with the plain one. A ReLU that rounds the other way can make about 0.01.
+
 # The regression
 RIDGE = 0.03  # Of one row's squared length. It keeps the sampled covariance from being trusted too far.
 LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.

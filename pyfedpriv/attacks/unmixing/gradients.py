@@ -1,6 +1,7 @@
-"""Each image's own part of a batch's weight gradients, from one backward pass.
+"""Each image's own part of a batch's weight gradients and of BatchNorm's statistics, from one pass through the model.
 
-Only a corner of each layer is computed: its first `CHANNELS` inputs and outputs.
+Only a corner of each layer is computed: its first `CHANNELS` inputs and outputs. This is the plain form, in torch's
+own operations. `cpu/gradients.py` is a faster one for CPUs.
 """
 
 from collections.abc import Callable
@@ -14,57 +15,11 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
+from ...core.task import Task
 from ...core.update import State
 from .constants import CHANNELS
 
-
-def _convolution(fine: Tensor, coarse: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Tensor:
-    """Each image's weight gradient, as one convolution in which every image is a group."""
-    count, groups, kernel = len(fine), fine.shape[1] // weight.shape[1], weight.shape[2:]
-    if groups == 1:
-        fine, coarse = fine[:, :CHANNELS], coarse[:, :CHANNELS]
-    if isinstance(padding, str):
-        reach = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
-        fine, padding = functional.pad(fine, [int(r + end) // 2 for r in reach[::-1] for end in (0, 1)]), 0
-    shape = (count * coarse.shape[1], fine.shape[1] // groups, *kernel)
-    found = conv2d_weight(
-        fine.flatten(0, 1)[None], shape, coarse.flatten(0, 1)[None], stride, padding, dilation, count * groups
-    )
-    return found.unflatten(0, (count, -1))[:, :CHANNELS, :CHANNELS]
-
-
-def _conv2d(
-    gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1,
-) -> Tensor:  # fmt: skip
-    return _convolution(input, gradient, weight, stride, padding, dilation)
-
-
-def _conv_transpose2d(
-    gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
-    output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
-) -> Tensor:  # fmt: skip
-    return _convolution(gradient, input, weight, stride, padding, dilation)
-
-
-def _linear(gradient: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-    return torch.einsum("n...o,n...i->noi", gradient[..., :CHANNELS], input[..., :CHANNELS])
-
-
-_RULES: dict[Any, Callable[..., Tensor]] = {
-    functional.conv2d: _conv2d,
-    functional.conv_transpose2d: _conv_transpose2d,
-    functional.linear: _linear,
-}
 _NORMS = (functional.batch_norm, functional.group_norm)
-
-
-def _weight(rule: Callable[..., Tensor], arguments: list[Any], named: dict[str, Any], gradient: Tensor) -> Tensor:
-    return rule(gradient, *arguments, **named)
-
-
-def _by_channel(gradient: Tensor) -> Tensor:
-    return gradient[:, :CHANNELS].reshape(len(gradient), min(CHANNELS, gradient.shape[1]), -1).sum(2)
 
 
 def corner(weight: Tensor) -> Tensor:
@@ -72,37 +27,135 @@ def corner(weight: Tensor) -> Tensor:
     return (weight[:CHANNELS, :CHANNELS] if weight.ndim > 1 else weight[:CHANNELS]).flatten()
 
 
+def moments(x: Tensor, clients: int = 1) -> Tensor:
+    """A row for each image. The mean of a client's rows is its batch's mean, and then its unbiased variance."""
+    x = x.detach().reshape(-1, clients, x.shape[1], x[0, 0].numel())
+    mean, values = x.mean(3), x.shape[0] * x.shape[3]
+    spread = torch.linalg.vector_norm(x - mean.mean(0)[..., None], dim=3).square() / x.shape[3]
+    return torch.cat([mean, spread * (values / (values - 1))], 2).flatten(0, 1)
+
+
 class ImageGradients(TorchFunctionMode):
-    """Collects each image's part of the gradients of the named parameters. The model itself runs unchanged.
+    """Runs a task's model unchanged, and collects each image's part of the gradients of the named parameters.
 
     It reads the weights of convolutions and linear layers. With `offsets` it also reads biases, and the scales of
-    BatchNorm and GroupNorm. Those are few, but they move far, and so stand out from a defence's noise.
+    BatchNorm and GroupNorm. Those are few, but they move far, and so stand out from a defence's noise. If `columns`
+    is set, only those of each corner are kept. `norms` names the BatchNorm layers whose `moments` are wanted.
     """
 
-    def __init__(self, names: dict[int, str], images: int, offsets: bool = False) -> None:
+    def __init__(self, task: Task, names: list[str], norms: list[str], offsets: bool = False) -> None:
         super().__init__()
-        self._names, self._images, self._offsets = names, images, offsets
-        self.gradients: State = {}
+        self.task, self.names, self.norms, self.offsets = task, names, norms, offsets
+        self.columns: State | None = None
+        self._names = {id(task.model.get_parameter(name)): name for name in names}
+        self._modules = {task.model.get_submodule(name): name for name in norms}
+        self._rules: dict[Any, Callable[..., Tensor]] = {
+            functional.conv2d: self._conv2d,
+            functional.conv_transpose2d: self._conv_transpose2d,
+            functional.linear: self._linear,
+        }
+        self._norm: str | None = None  # The one that is about to run.
+
+    def __call__(self, images: Tensor, labels: Tensor, clients: int = 1) -> tuple[State, State]:
+        """The gradients and the moments, by name. Image i belongs to client i % clients, and meets no other's."""
+        self._images, self._clients = len(images), clients
+        self._gradients: State = {}
+        self._moments: State = {}
+        hooks = [module.register_forward_pre_hook(self._announce) for module in self._modules]
+        try:
+            with torch.enable_grad():
+                with self:
+                    logits = self.task.logits(images)
+                if logits.requires_grad:
+                    each = (tensor.unflatten(0, (-1, clients)).unbind(1) for tensor in (logits, labels))
+                    losses = [
+                        self.task.loss(own.contiguous(), its.contiguous()) for own, its in zip(*each, strict=True)
+                    ]
+                    (torch.stack(losses).sum() * (len(images) // clients)).backward()
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return self._gradients, self._moments
+
+    def _announce(self, module: torch.nn.Module, inputs: Any) -> None:
+        self._norm = self._modules[module]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, kwargs = func(*args, **(kwargs or {})), kwargs or {}
+        output, kwargs = self._run(func, args, kwargs or {}), kwargs or {}
         rules: list[tuple[Any, Callable[[Tensor], Tensor]]] = []
-        if func in _RULES and len(args) > 1:
-            rules.append((args[1], partial(_weight, _RULES[func], [args[0].detach(), *args[1:]], kwargs)))
-            if self._offsets and func is not functional.linear and len(args) > 2:
-                rules.append((args[2], _by_channel))
-        elif self._offsets and func in _NORMS and (scale := kwargs.get("weight")) is not None:
+        if func in self._rules and len(args) > 1:
+            rules.append((args[1], partial(self._rules[func], args[0].detach(), *args[1:], **kwargs)))
+            if self.offsets and func is not functional.linear and len(args) > 2:
+                rules.append((args[2], partial(self._by_channel, args[2], None)))
+        elif self.offsets and func in _NORMS and (scale := kwargs.get("weight")) is not None:
             with torch.no_grad():
-                plain = func(*args, **kwargs | {"weight": None, "bias": None})
-            rules += [(scale, lambda gradient: _by_channel(gradient * plain)), (kwargs.get("bias"), _by_channel)]
+                plain = self._run(func, args, kwargs | {"weight": None, "bias": None})
+            rules += [(own, partial(self._by_channel, own, by)) for own, by in [(scale, plain), (kwargs["bias"], None)]]
         if (rules := [rule for rule in rules if id(rule[0]) in self._names]) and len(output) == self._images:
             if not output.requires_grad:  # The backward pass ends here, and computes no shared weight gradient.
                 output = output + output.new_zeros((), requires_grad=True)
             output.register_hook(partial(self._collect, rules))
         return output
 
-    def _collect(self, rules: list[tuple[Tensor, Callable[[Tensor], Tensor]]], gradient: Tensor) -> None:
+    def _collect(self, rules: list[tuple[Tensor, Callable[..., Tensor]]], gradient: Tensor) -> None:
         while rules:  # Emptied, so that each layer's input is freed as the backward pass goes.
             parameter, rule = rules.pop()
-            name = self._names[id(parameter)]
-            self.gradients[name] = rule(gradient).flatten(1) + self.gradients.get(name, 0)
+            name, found = self._names[id(parameter)], rule(gradient=gradient)
+            self._gradients[name] = self._gradients[name] + found if name in self._gradients else found
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is not functional.batch_norm or not kwargs["training"]:
+            return func(*args, **kwargs)
+        name, self._norm = self._norm, None
+        output, found = self._batch_norm(*args, **kwargs)
+        if name is not None:
+            self._moments[name] = found
+        return output
+
+    def _batch_norm(self, x: Tensor, *running: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        """The output and the moments. Each client's channels count as channels of their own."""
+        if (clients := self._clients) == 1:
+            return functional.batch_norm(x, *running, **named), moments(x)
+        named |= {key: named[key].repeat(clients) for key in ("weight", "bias") if named[key] is not None}
+        output = functional.batch_norm(x.reshape(len(x) // clients, -1, *x.shape[2:]), None, None, **named)
+        # Not a view, which a model could not change in place without a copy in the backward pass.
+        return torch.ops.aten._unsafe_view(output.contiguous(), x.shape), moments(x, clients)
+
+    def _kept(self, parameter: Tensor, corners: Tensor) -> Tensor:
+        rows = corners.flatten(1)
+        return rows if self.columns is None else rows[:, self.columns[self._names[id(parameter)]]]
+
+    def _convolution(
+        self, fine: Tensor, coarse: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
+    ) -> Tensor:
+        """Each image's weight gradient, as one convolution in which every image is a group."""
+        count, groups, kernel = len(fine), fine.shape[1] // weight.shape[1], weight.shape[2:]
+        if groups == 1:
+            fine, coarse = fine[:, :CHANNELS], coarse[:, :CHANNELS]
+        if isinstance(padding, str):
+            reach = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
+            fine, padding = functional.pad(fine, [int(r + end) // 2 for r in reach[::-1] for end in (0, 1)]), 0
+        shape = (count * coarse.shape[1], fine.shape[1] // groups, *kernel)
+        found = conv2d_weight(
+            fine.flatten(0, 1)[None], shape, coarse.flatten(0, 1)[None], stride, padding, dilation, count * groups
+        )
+        return self._kept(weight, found.unflatten(0, (count, -1))[:, :CHANNELS, :CHANNELS])
+
+    def _conv2d(
+        self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
+        groups: int = 1, *, gradient: Tensor,
+    ) -> Tensor:  # fmt: skip
+        return self._convolution(input, gradient, weight, stride, padding, dilation)
+
+    def _conv_transpose2d(
+        self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0,
+        output_padding: Any = 0, groups: int = 1, dilation: Any = 1, *, gradient: Tensor,
+    ) -> Tensor:  # fmt: skip
+        return self._convolution(gradient, input, weight, stride, padding, dilation)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Any = None, *, gradient: Tensor) -> Tensor:
+        return self._kept(weight, torch.einsum("n...o,n...i->noi", gradient[..., :CHANNELS], input[..., :CHANNELS]))
+
+    def _by_channel(self, parameter: Tensor, factor: Tensor | None, *, gradient: Tensor) -> Tensor:
+        own = gradient[:, :CHANNELS] if factor is None else gradient[:, :CHANNELS] * factor[:, :CHANNELS]
+        return self._kept(parameter, own.reshape(*own.shape[:2], -1).sum(2))

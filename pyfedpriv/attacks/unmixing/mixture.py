@@ -1,20 +1,33 @@
 """Generalised least squares: an update as a sum of class means, plus what single images add to their class's mean."""
 
+import copy
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .constants import LEAST_DEVIATION, RIDGE
 
+_GRAM_ROWS = 192  # Of a block of the Gram matrix. The blocks above its diagonal are copies.
+
 
 def class_means(rows: Tensor, classes: np.ndarray) -> Tensor:
+    """A row of a negative class counts towards none."""
     members = torch.from_numpy(classes == np.arange(classes.max() + 1)[:, None]).to(rows)
     return members @ rows / members.sum(1, keepdim=True)
 
 
+def _gram(rows: Tensor) -> Tensor:
+    gram = rows.new_zeros((len(rows), len(rows)))
+    for end in range(_GRAM_ROWS, len(rows) + _GRAM_ROWS, _GRAM_ROWS):
+        gram[end - _GRAM_ROWS : end, :end] = rows[end - _GRAM_ROWS : end] @ rows[:end].T
+    return (gram.tril() + gram.tril(-1).T).double()
+
+
 def units(rows: Tensor, classes: np.ndarray) -> Tensor:
     """What to divide each column by, so that a row lies about 1 from its class's mean."""
-    deviation = (rows - class_means(rows, classes)[classes]).square().mean(0).sqrt()
+    deviation = class_means(rows, classes)[classes].sub_(rows).square_().mean(0).sqrt()
     deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
     return deviation * len(deviation) ** 0.5
 
@@ -27,9 +40,26 @@ class Mixture:
     """
 
     def __init__(self, rows: Tensor, classes: np.ndarray, free: Tensor) -> None:
-        means = class_means(rows, classes)
-        self._spread, self._terms, self._classes = rows - means[classes], torch.cat([means, free]), len(means)
-        gram = (self._spread @ self._spread.T).double()
+        self._labels, self._means = classes, class_means(rows, classes)
+        self._classes, self._spread = len(self._means), self._means[classes]
+        torch.sub(rows, self._spread, out=self._spread)
+        self._gram = _gram(self._spread)
+        self._solve(np.arange(len(rows)), self._gram, self._means, free)
+
+    def among(self, given: np.ndarray, free: Tensor) -> Self:
+        """The mixture of only the rows where `given` is true. Their inner products follow from those of all rows."""
+        other, kept = copy.copy(self), np.flatnonzero(given)
+        other._labels = np.where(given, self._labels, -1)
+        gram = other._centred(other._centred(self._gram, kept).T, kept)
+        other._solve(kept, gram, self._means + class_means(self._spread, other._labels), free)
+        return other
+
+    def _centred(self, values: Tensor, kept: np.ndarray) -> Tensor:
+        """The kept rows of `values`, less their class's mean."""
+        return values[kept] - class_means(values, self._labels)[self._labels[kept]]
+
+    def _solve(self, kept: np.ndarray, gram: Tensor, means: Tensor, free: Tensor) -> None:
+        self._kept, self._terms = kept, torch.cat([means, free])
         self._factor = torch.linalg.cholesky(gram + RIDGE * torch.eye(len(gram), device=gram.device))
         self._left = self._unexplained(self._terms)
         self._inverse = torch.linalg.pinv(self._left @ self._terms.double().T, hermitian=True)
@@ -45,7 +75,9 @@ class Mixture:
         return (filters * variance @ filters.T).numpy(force=True)
 
     def _unexplained(self, rows: Tensor) -> Tensor:
-        weights = torch.cholesky_solve((self._spread @ rows.T).double(), self._factor)
+        products = (rows @ self._spread.T).double().T
+        weights = torch.zeros_like(products)  # Those of a class add up to 0, so any mean may have been taken out.
+        weights[self._kept] = torch.cholesky_solve(self._centred(products, self._kept), self._factor)
         return (rows - weights.T.float() @ self._spread).double()
 
     def fit(self, targets: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -1,13 +1,15 @@
 """What each image of a batch adds to an update: to a sample of the weights, and to BatchNorm's running statistics."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ...core.devices import on_device
 from ...core.errors import ComputationError, InputError
 from ...core.seeds import stream
 from ...core.task import Task
@@ -17,6 +19,7 @@ from ...defences import Defence
 from ..inversion.objective import observed_task
 from .constants import BATCH, ENTRIES
 from .gradients import ImageGradients, corner
+from .runners import Part, Runner, fastest, trial
 
 
 class Effects(NamedTuple):
@@ -42,8 +45,8 @@ class Probe:
         self.task, self.device = observed_task(task, update, device), device
         for own, given in zip(self.task.model.parameters(), task.model.parameters(), strict=True):
             own.requires_grad_(False)
-            own.data = torch.empty_like(given, dtype=own.dtype, device=device).copy_(own)  # The model's own layout.
-        self._names = {id(self.task.model.get_parameter(name)): name for name in update.moved(task.model)}
+            if device.type == "cpu":  # The model's own layout. A GPU sets clients side by side, in the plain one.
+                own.data = torch.empty_like(given, dtype=own.dtype, device=device).copy_(own)
         self._momenta = {
             name: module.momentum
             for name, module in task.model.named_modules()
@@ -51,31 +54,24 @@ class Probe:
             and module.track_running_stats
             and self.task.model.get_submodule(name).training
         }
-        self._moments: State = {}
         self._defence = Defence.parse(update.defence)
-        for name in self._momenta:
-            self.task.model.get_submodule(name).register_forward_pre_hook(partial(self._note_moments, name))
-
-        saved: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            saved[tensor.data_ptr()] = 0 if isinstance(tensor, torch.nn.Parameter) else tensor.nbytes
-            return tensor.detach()
-
-        image = torch.from_numpy(stream(0, "probe").random((2, *task.image_shape), np.float32)).to(device)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            found = self._gradients(image, image[:, :1].round())
-        if not found:
+        self._plain = ImageGradients(
+            self.task, update.moved(task.model), [*self._momenta], self._defence.changes_entries
+        )
+        self._trial = trial(self._plain, device)
+        if not self._trial.gradients:
             raise InputError(
                 "Unmixing reads the weights of convolutions and linear layers, and this update moved none. "
                 "Try --method inversion."
             )
-        # Besides what torch saves, the taps keep each layer's input, and the backward pass needs room.
-        budget = memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if image.is_cuda else 1e9
-        self.batch = int(np.clip(budget // (1.5 * sum(saved.values()) / len(image) + 1), 2, BATCH))
-        self._columns = _chosen_columns(found, entries)
+        self._budget = (
+            memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9
+        )
+        self.batch = int(np.clip(self._budget // self._trial.image_bytes, 2, BATCH))
+        self._columns = self._plain.columns = _chosen_columns(self._trial.gradients, entries)
+        self._runner: Runner | None = None  # Chosen when it is first needed.
         # The first normalisation sees the images' own brightness and contrast, and the later ones their shapes.
-        self._norms = list(self._moments)[1:]
+        self._norms = list(self._trial.moments)[1:]
         self._keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
         self.start, self.running = self.sampled(update.before)
 
@@ -89,37 +85,37 @@ class Probe:
         kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
         parts = kept.split([len(columns) for columns in self._columns.values()])
         self._columns = {name: own[part] for (name, own), part in zip(self._columns.items(), parts, strict=True)}
-        self.start = self.start[kept]
-
-    def _note_moments(self, name: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
-        """Rows whose mean is the batch's mean and unbiased variance."""
-        x = inputs[0].detach().reshape(*inputs[0].shape[:2], -1)
-        mean, values = x.mean(2), x.shape[0] * x.shape[2]
-        spread = torch.linalg.vector_norm(x - mean.mean(0)[:, None], dim=2).square() / x.shape[2]
-        self._moments[name] = torch.cat([mean, spread * (values / (values - 1))], 1)
-
-    def _gradients(self, images: Tensor, labels: Tensor) -> State:
-        with torch.enable_grad():
-            with ImageGradients(self._names, len(images), self._defence.changes_entries) as tap:
-                logits = self.task.logits(images)
-            if logits.requires_grad:
-                (self.task.loss(logits, labels) * len(images)).backward()
-        return tap.gradients
+        self.start, self._plain.columns, self._runner = self.start[kept], self._columns, None
 
     def __call__(self, batch: Batch) -> Effects:
         """The effects of each image. They go through the model together, in the order given."""
-        inputs, labels = (torch.from_numpy(value)[:, None].to(self.device, torch.float32) for value in batch)
-        rows, parts = [], min(-(-len(inputs) // self.batch), len(inputs) // 2)
-        for image, label in zip(inputs.tensor_split(parts), labels.tensor_split(parts), strict=True):
-            found = self._gradients(image.expand(-1, *self.task.image_shape), label)
-            weights = torch.cat([found[name][:, columns] for name, columns in self._columns.items()], 1)
-            rows.append(Effects(weights, torch.cat([weights[:, :0], *map(self._moments.__getitem__, self._norms)], 1)))
-        weights, statistics = joined(rows)
-        if not weights.isfinite().all():
+        (effects,) = self.each([batch])
+        return effects
+
+    def each(self, batches: Iterable[Batch]) -> Iterator[Effects]:
+        """The effects of one batch after another. Several may be under way, and none waits for a GPU."""
+        self._runner = self._runner or fastest(self._plain, self._trial, self.batch, self._budget)
+        counts: deque[int] = deque()
+
+        def parts() -> Iterator[Part]:
+            for batch in batches:
+                images, labels = (on_device(value, self.device)[:, None].float() for value in batch)
+                counts.append(count := min(-(-len(images) // self.batch), len(images) // 2))
+                images = images.expand(-1, *self.task.image_shape)
+                yield from zip(images.tensor_split(count), labels.tensor_split(count), strict=True)
+
+        rows, total = [], self.start.new_zeros(())
+        for gradients, moments in self._runner(parts()):
+            weights = torch.cat([gradients[name] for name in self._columns], 1)
+            rows.append(Effects(weights, torch.cat([weights[:, :0], *(moments[name] for name in self._norms)], 1)))
+            if len(rows) == counts[0]:
+                (weights, statistics), rows, _ = joined(rows), [], counts.popleft()
+                total += weights.sum()
+                for step in self._defence.steps:
+                    weights = step.simulate(weights)
+                yield Effects(weights, statistics - self.running)
+        if not total.isfinite():
             raise ComputationError("The model's gradient at the starting weights is not finite. Check the checkpoints.")
-        for step in self._defence.steps:
-            weights = step.simulate(weights)
-        return Effects(weights, statistics - self.running)
 
     def sampled(self, state: State) -> Effects:
         """A whole state's values in the watched columns."""

@@ -64,20 +64,21 @@ class Regression:
         self._units = (units(rows, classes).square() + ridge).sqrt()
         self._origin = rows.mean(0) * is_mean
         self._rows, self._free = self._scaled(rows), self._scaled(free[:, self._columns])
-        self.mixture = self._mixture(np.ones(len(rows), bool))
+        self._listed: np.ndarray = np.flatnonzero(bank.classes >= 0)
+        free = self._free_rows(np.ones(len(rows), bool))
+        self.mixture = Mixture(self._rows[self._listed] if bank.twins else self._rows, bank.classes[self._listed], free)
 
     def _scaled(self, rows: Tensor) -> Tensor:
-        rows = (rows - self._origin) / self._units
+        rows = (rows - self._origin).div_(self._units)
         return functional.pad(rows, (0, 1), value=SUM_WEIGHT) if self._is_mean else rows
 
-    def _mixture(self, given: np.ndarray) -> Mixture:
+    def _free_rows(self, given: np.ndarray) -> Tensor:
         """What sets real images apart from rendered ones is a free row, so that no class gains by being real."""
         classes, free = self._bank.classes, self._free
         if twins := self._bank.twins:
             real, rendered = (self._rows[given & rows].mean(0) for rows in (np.isin(classes, twins), classes < 0))
             free = torch.cat([free, (real - rendered)[None]])
-        given = given & (classes >= 0)
-        return Mixture(self._rows if given.all() else self._rows[given], classes[given], functional.normalize(free))
+        return functional.normalize(free)
 
     def _target(self, change: Tensor) -> Tensor:
         return self._scaled(change[None, self._columns] / self._amount)
@@ -114,7 +115,8 @@ class Regression:
         pure, folds = (np.ptp(classes, axis=1) == 0) & (classes[:, 0] >= 0), bank.folds[::size]
         variance, fits = self._noise / self._units.square(), []
         for fold in np.unique(folds):
-            mixture, own = self._mixture(bank.folds != fold), batches[pure & (folds == fold)]
+            given, own = bank.folds != fold, batches[pure & (folds == fold)]
+            mixture = self.mixture.among(given[self._listed], self._free_rows(given))
             amounts, products = mixture.fit(own)
             if variance.any():
                 draws = torch.from_numpy(stream(0, "defence", int(fold)).standard_normal(own.shape, np.float32)).to(own)

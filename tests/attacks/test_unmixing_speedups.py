@@ -1,0 +1,190 @@
+"""Unmixing's fast ways, each against the plain one."""
+
+import copy
+from functools import partial
+from itertools import starmap
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from pyfedpriv import ComputationError, Task, Update
+from pyfedpriv.attacks.unmixing import rendering, runners
+from pyfedpriv.attacks.unmixing.cpu.normalisation import BatchNorm
+from pyfedpriv.attacks.unmixing.cpu.winograd import Winograd, transformed
+from pyfedpriv.attacks.unmixing.gradients import moments
+from pyfedpriv.attacks.unmixing.mixture import Mixture
+from pyfedpriv.attacks.unmixing.probe import Probe, joined
+from pyfedpriv.core.seeds import torch_stream
+from pyfedpriv.core.update import snapshot
+from pyfedpriv.data import sem
+from pyfedpriv.data.candidates import Batch
+from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
+from pyfedpriv.settings import Imaging
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch_stream(0, "test"):
+        yield
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+def near(found, expected, tolerance=1e-4):
+    return (found - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 8, 1, 1), (3, 8, 24, 7, 13), (2, 24, 32, 8, 4), (2, 16, 8, 2, 35), (5, 128, 144, 9, 10)]
+)
+def test_winograd_is_a_convolution(shape):
+    count, inputs, outputs, *size = shape
+    x, weight = torch.randn(count, inputs, *size, requires_grad=True), torch.randn(outputs, inputs, 3, 3)
+    found, expected = Winograd.apply(x, transformed(weight)), functional.conv2d(x, weight, padding=1)
+    slope = torch.randn_like(expected)
+    assert near(found, expected)
+    assert near(*(torch.autograd.grad(each, x, slope)[0] for each in (found, expected)))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 3), (3, 5, 7, 9), (2, 8, 16, 16), (2, 600, 2, 2)])
+def test_batch_norm_with_a_large_mean(shape):
+    x, (weight, bias) = (100 + torch.randn(shape)).requires_grad_(), torch.randn(2, shape[1])
+    found, rows = BatchNorm.apply(x, weight.numpy(), bias.numpy(), 1e-3)
+    expected = functional.batch_norm(x.double(), None, None, weight.double(), bias.double(), True, eps=1e-3)
+    slope = torch.randn_like(x)
+    assert near(found, expected)
+    assert near(*(torch.autograd.grad(each, x, slope)[0] for each in (found, expected)))
+    torch.testing.assert_close(rows, moments(x.double()).float())
+
+
+class Varied(nn.Module):
+    """Geometries that the kernels take, and some that they leave to torch. It keeps a value on itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(1, 40, (3, 2), (2, 1), (2, 0), (2, 1))
+        self.tied, self.norm = nn.Conv2d(40, 40, 3, padding=1), nn.BatchNorm2d(40, affine=False)
+        self.grouped, self.narrow = nn.Conv2d(40, 40, 3, padding=1, groups=5), nn.Conv2d(40, 12, 3, padding="same")
+        self.up, self.head = nn.ConvTranspose2d(12, 8, 2, (2, 1)), nn.Conv2d(8, 1, 1)
+
+    def forward(self, x):
+        self.kept = self.tied(self.first(x)).tanh_()
+        x = self.grouped(self.norm(self.tied(self.kept)).tanh()) + self.kept
+        return self.head(self.up(self.narrow(x)).tanh())
+
+
+class Flattening(UNet):
+    def forward(self, x):
+        return super().forward(x + self.down[0](x).view(len(x), -1).mean(1)[:, None, None, None])
+
+
+class Dropping(UNet):
+    def forward(self, x):
+        return super().forward(x + 1e-6 * torch.rand_like(x))
+
+
+class Mixing(UNet):
+    def forward(self, x):
+        return super().forward((x - x.mean()).relu())
+
+
+def probing(model, defence=None, device="cpu"):
+    before = snapshot(model)
+    update = Update(before, {name: value + 1 for name, value in before.items()}, defence=defence)
+    return Probe(Task(model, (1, 12, 10)), update, torch.device(device), entries=2000)
+
+
+def batches(sizes=(4, 4, 4, 3, 21, 4)):
+    """Each has a brightness of its own, so that another's company would show."""
+    generator = np.random.default_rng(0)
+    return [Batch(i + (images := generator.random((n, 12, 10))), images > 0.5) for i, n in enumerate(sizes)]
+
+
+def plainly(probe):
+    plain = copy.copy(probe)
+    plain._runner = partial(starmap, probe._plain)
+    return joined([plain(batch) for batch in batches()])
+
+
+MODELS = {"unet": partial(UNet, 8, 1), "residual": partial(ResidualSegmenter, 8, 1), "varied": Varied}
+
+
+@pytest.mark.parametrize(("threads", "defence"), [(1, "topk:keep=1"), (2, None)], indirect=["threads"])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_kernels_give_the_plain_effects(model, threads, defence, monkeypatch):
+    monkeypatch.setattr(runners, "LEAST_KERNEL_BYTES", 0)
+    probe = probing(MODELS[model](), defence)
+    for _ in range(2):
+        assert all(map(partial(near, tolerance=0.01), joined(list(probe.each(batches()))), plainly(probe)))
+        assert probe._runner.func is (runners.on_threads if threads > 1 else starmap)
+        assert probe._runner.args[0] is not probe._plain
+        probe.narrow(torch.arange(len(probe.start) // 2, len(probe.start), 7))
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_a_model_that_needs_its_layout_or_draws_numbers_runs_in_turn(threads, monkeypatch):
+    monkeypatch.setattr(runners, "LEAST_KERNEL_BYTES", 0)
+    for model in (Flattening, Dropping):
+        probe = probing(model(8, 1))
+        probe(batches()[0])
+        assert (probe._runner.func, probe._runner.args[0] is probe._plain) == (starmap, model is Flattening)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_clients_in_one_pass_do_not_meet(model, device):
+    probe = probing(MODELS[model](), "topk:keep=1", device)
+    probe._runner = partial(runners.together, probe._plain, 2)
+    assert all(map(partial(near, tolerance=0.01), joined(list(probe.each(batches()))), plainly(probe)))
+
+
+@pytest.mark.parametrize("model", [UNet, Mixing])
+def test_a_model_that_mixes_its_batch_gets_no_company(model, device):
+    probe = probing(model(8, 1), device=device)
+    runner = runners.for_a_gpu(probe._plain, probe._trial, 4)
+    assert runner.func is (starmap if model is Mixing else runners.together)
+
+
+def test_a_gradient_that_is_not_finite_is_refused():
+    images = np.full((2, 12, 10), np.inf)
+    with pytest.raises(ComputationError, match="not finite"):
+        list(probing(UNet(4, 1)).each([Batch(images, images > 0), *batches([2])]))
+
+
+def test_a_mixture_among_some_rows_is_that_of_those_rows():
+    classes, given = np.arange(400) % 3, np.arange(400) % 5 > 1
+    rows, free, targets = (torch.randn(count, 500) / 20 for count in (400, 1, 4))
+    rows += torch.randn(3, 500)[classes] / 10
+    found, expected = (
+        Mixture(rows, classes, -targets[:1]).among(given, free),
+        Mixture(rows[given], classes[given], free),
+    )
+    for one, other in zip(found.fit(targets), expected.fit(targets), strict=True):
+        assert one == pytest.approx(other, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("beam_width", [0, 0.5, 6])
+def test_rendering_on_a_device_blurs_as_on_the_host(beam_width, device):
+    masks, imaging = (
+        np.random.default_rng(0).integers(0, 4, (2, 9, 14), np.uint8),
+        Imaging(deviation=0, shot_noise=0, beam_width=beam_width),
+    )
+    found = rendering.render(masks, imaging, torch.Generator(device), sem.LEVELS).numpy(force=True) * 255
+    assert np.abs(found - sem.render(masks, imaging, np.random.default_rng(0))).mean() < 0.01
+
+
+def test_rendering_on_a_device_has_the_hosts_noise(device):
+    masks, imaging = np.arange(2).repeat(200 * 200).reshape(2, 200, 200) > 0, Imaging(dwell=4, foreground=200)
+    found = rendering.render(masks, imaging, torch.Generator(device).manual_seed(0), sem.LEVELS).numpy(force=True) * 255
+    expected = sem.render(masks, imaging, np.random.default_rng(0))
+    levels = [0.05, 0.25, 0.5, 0.75, 0.95]
+    assert np.abs(np.quantile(found, levels, (1, 2)) - np.quantile(expected, levels, (1, 2))).max() < 3
