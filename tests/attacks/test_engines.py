@@ -10,6 +10,7 @@ from pyfedpriv.attacks.inversion.engines.base import Engine, Evaluation
 from pyfedpriv.attacks.inversion.engines.chunks import Chunked, chunk_size
 from pyfedpriv.attacks.inversion.engines.five_pass import FivePass
 from pyfedpriv.attacks.inversion.engines.graphs import Graphed
+from pyfedpriv.attacks.inversion.engines.planned.engine import Planned
 from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine, disagreement
 from pyfedpriv.attacks.inversion.engines.vmapped import Vmapped
@@ -43,6 +44,33 @@ class AsksTheHost(Scaled):
         return super().forward(x) if x.sum().item() != 0 else x
 
 
+class WritesToAView(nn.Module):
+    def forward(self, x):
+        x = x.tanh().clone()
+        x[:, :2].mul_(3)
+        return x
+
+
+class Twice(nn.Conv2d):
+    def __init__(self):
+        super().__init__(4, 4, 1)
+
+    def forward(self, x):
+        return super().forward(super().forward(x).tanh())
+
+
+def with_stored_statistics():
+    """The first BatchNorm trains, which shows in the update that the others were frozen."""
+    model = UNet(4, 2)
+    for norm in [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)][1:]:
+        for values in (norm.running_mean, norm.bias.data):
+            values.uniform_(-0.2, 0.2)
+        for values in (norm.running_var, norm.weight.data):
+            values.uniform_(0.5, 1)
+        norm.eval()
+    return model
+
+
 def frozen():
     model = around(nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, padding=1), nn.Tanh())
     model[0].requires_grad_(False)
@@ -62,6 +90,7 @@ MODELS = {
     "dilated": lambda: around(nn.Conv2d(4, 4, 3, padding="same", dilation=2, groups=2), nn.LeakyReLU(0.1), nn.PReLU(4)),
     "instance norm": lambda: around(nn.InstanceNorm2d(4, affine=True), nn.GELU(), nn.MaxPool2d(3, 1, 1)),
     "layer norm": lambda: around(nn.LayerNorm(22), nn.Linear(22, 22), nn.ReLU6()),
+    "stored statistics": with_stored_statistics,
     "frozen": frozen,
     "tied": tied,
 }
@@ -97,6 +126,19 @@ def test_engine_matches_the_reference(engine, model, device):
     assert_agrees(engine(objective)(images, masks), Reference(objective)(images, masks))
 
 
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "tied"])
+def test_the_cpu_kernels_match_the_reference(model):
+    objective, images, masks = problem(MODELS[model], count=3)
+    assert_agrees(Planned(objective)(images, masks), Reference(objective)(images, masks))
+
+
+def test_a_plan_serves_batches_of_any_size():
+    objective, images, masks = problem(MODELS["unet"], lambda_dummy=5, alpha=1)
+    engine, expected = Planned(objective), Reference(objective)(images, masks)
+    for most in (2, 5, 3):
+        assert_agrees(Chunked(engine, most)(images, masks), expected)
+
+
 @pytest.mark.parametrize("engine", [FivePass, Vmapped])
 @pytest.mark.parametrize("settings", [{"alpha": 1}, {"alpha": 0, "layer_power": 0}, {"lambda_dummy": 5}])
 def test_every_term_of_the_loss(engine, settings, device):
@@ -118,10 +160,11 @@ def test_it_still_agrees_late_in_an_inversion(trained, priors):
     pixels = priors["metal"].pixels[:4]
     masks, images = torch.from_numpy(pixels)[:, None].float(), starting_images(pixels, task.image_shape, "random", 0)
     objective = build_objective(task, updates[1], Inversion(), images[:1], masks[:1])
-    steps = descend(FivePass(objective), images, masks, Inversion(jitter=0, step_size=0.04), 0)
+    steps = descend(Planned(objective), images, masks, Inversion(jitter=0, step_size=0.04), 0)
     losses = [next(steps) for _ in range(100)]
     assert (losses[-1] < losses[0]).all()
-    assert_agrees(FivePass(objective)(images, masks), Reference(objective)(images, masks))
+    for engine in (Planned, FivePass):
+        assert_agrees(engine(objective)(images, masks), Reference(objective)(images, masks))
 
 
 @pytest.mark.parametrize(
@@ -136,11 +179,17 @@ def test_it_still_agrees_late_in_an_inversion(trained, priors):
 def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over, device):
     objective, images, masks = problem(lambda: around(layer()), device)
     engine, reasons = choose_engine(objective, images, masks)
-    if device.type == "cuda":
-        graphs = "five-pass with CUDA graphs"
-        name, passed_over = (name, [graphs, *passed_over]) if passed_over else (graphs, [])
+    fastest = "five-pass with CUDA graphs" if device.type == "cuda" else "five-pass with CPU kernels"
+    name, passed_over = (name, [fastest, *passed_over]) if passed_over else (fastest, [])
     assert (engine.engine.name, list(reasons)) == (name, passed_over)
     assert_agrees(engine(images, masks), Reference(objective)(images, masks))
+
+
+@pytest.mark.parametrize(("layer", "reason"), [(Twice, "more than once"), (WritesToAView, "through a view")])
+def test_a_model_that_cannot_be_planned_still_takes_five_passes(layer, reason):
+    engine, reasons = choose_engine(*problem(lambda: around(layer()), count=2))
+    assert engine.engine.name == "five-pass"
+    assert reason in reasons["five-pass with CPU kernels"]
 
 
 def test_an_engine_that_was_asked_for_is_not_replaced():

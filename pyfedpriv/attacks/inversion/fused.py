@@ -29,14 +29,17 @@ class Match:
 
 
 class Matching:
-    """`objective.matching_loss` for gradients stored as (priors, entries), layer after layer."""
+    """`objective.matching_loss` for gradients stored as (priors, entries), layer after layer.
 
-    def __init__(self, targets: Sequence[Tensor], alpha: float, weights: Tensor) -> None:
+    If the layers are padded with zeros, `counts` says how many entries each really has.
+    """
+
+    def __init__(self, targets: Sequence[Tensor], alpha: float, weights: Tensor, counts: Sequence[int] = ()) -> None:
         self.sizes = [target.numel() for target in targets]
         target = torch.cat([target.reshape(-1) for target in targets])
         self.passes = _kernels("matching", target).LayerPasses(target, self.sizes)
         self._tt = self.passes.sums(target[None])[0, :, 0]
-        self._mse_weights = alpha / self._tt.new_tensor(self.sizes)
+        self._mse_weights = alpha / self._tt.new_tensor(counts or self.sizes)
         self._cosine_weight = (1 - alpha) * weights
 
     def measure(self, gradients: Tensor) -> Match:

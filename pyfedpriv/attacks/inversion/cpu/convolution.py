@@ -1,294 +1,216 @@
-"""Convolutions in which every prior has weights of its own.
+"""Convolutions in which every prior has weights of its own, and the gradients of those weights.
 
-A convolution joins a fine image (its input) and a coarse one (its output; the two change places when it is
-transposed). Both are copied into flat, zero-padded planes with one row pitch, the fine one split into a plane per
-stride phase. Every tap of the filter is then a constant offset, whatever the stride, padding and dilation, and all
-three products (towards coarse, towards fine, towards the weights) run on whole vectors of pixels. Libraries
-vectorise over channels instead, which wastes most of a vector on narrow layers.
+Both kernels gather a block of tiles into scratch memory, multiply matrices there, and scatter the result, so nothing
+but images and weights passes through main memory. `winograd.py` and `direct.py` are two ways to gather and scatter. A
+layer, below, is one source plane as one tap sees it. Winograd's method has one tap and 36 positions, and the direct
+method one position.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from .simd import (
-    COLUMNS,
-    FLOAT,
-    LANES,
-    ROWS,
-    SPAN,
-    add_outer,
-    add_products,
-    copy_vector,
-    floats,
-    parallel,
-    row_offsets,
-    serial,
-    store_sums,
-    store_tile,
-    zero_tile,
-)
+from . import direct, winograd
+from .convolution_job import SQUARE, Job
+from .direct import Axis
+from .images import Image
+from .launches import Address, kernel, own_range
+from .products import PANEL, next_columns, sum_over_lanes, sum_over_vectors
+from .program import Program
+from .simd import COLUMNS, FLOAT, LANES, ROWS, VECTOR, helper, integers, staggered
+from .winograd import POSITIONS, SPARE, TILE
 
-Pair = tuple[int, int]
-
-_BAND_FLOATS = 64 * 1024  # Source pixels visited between two passes over the weights: a quarter of a 1 MB L2 cache.
-_RUN = 512  # Pixels of one partial weight gradient: ROWS such runs stay in a 32 KB L1 cache.
+# Tiles in a block. Each block transforms the filters again, and a larger one falls out of the L2 cache.
+_WINOGRAD_BLOCK, _DIRECT_BLOCK = 64, 128
+# Layers that one product sums over. Its filters, 64 channels deep, stay in the L1 cache.
+_DEPTH = 64 // LANES
+# Layers and target planes whose weight gradient is summed at once. Fewer would transform the images more often.
+_GRADIENT_LAYERS, _GRADIENT_PLANES = 128 // LANES, 192 // LANES
+_INTEGER = 8
 
 
-class _Planes(NamedTuple):
-    """How an image lies in scratch memory: `plane` floats per channel and phase, the first `margin` of them zero."""
-
-    channels: int
-    height: int
-    width: int
-    stride_y: int
-    stride_x: int
-    pad_y: int
-    pad_x: int
-    pitch: int
-    plane: int
-    margin: int
-
-    @property
-    def size(self) -> int:
-        return self.channels * self.stride_y * self.stride_x * self.plane
-
-
-@serial
-def _move(image: int, packed: int, planes: np.ndarray, pack: bool, bias: int) -> None:
-    """Copy an image into its planes, or back out of them with a bias (an address, or 0) added."""
-    channels, height, width, stride_y, stride_x, pad_y, pad_x, pitch, plane, margin = planes
-    for channel in range(channels):
-        addend = floats(bias)[channel] if bias else np.float32(0)
-        for phase in range(stride_y * stride_x):
-            start = packed + (channel * stride_y * stride_x + phase) * plane * FLOAT
-            if pack:
-                for i in range(plane):
-                    floats(start)[i] = 0
-            top, left = (phase // stride_x - pad_y) % stride_y, (phase % stride_x - pad_x) % stride_x
-            count = (width - left + stride_x - 1) // stride_x
-            whole = count // LANES * LANES if stride_x == 1 else 0
-            line = start + (margin + (top + pad_y) // stride_y * pitch + (left + pad_x) // stride_x) * FLOAT
-            for y in range(top, height, stride_y):
-                row = image + ((channel * height + y) * width + left) * FLOAT
-                target, source = (line, row) if pack else (row, line)
-                target_step, source_step = (1, stride_x) if pack else (stride_x, 1)
-                for i in range(0, whole, LANES):
-                    copy_vector(target + i * FLOAT, source + i * FLOAT, addend)
-                for i in range(whole, count):
-                    floats(target)[i * target_step] = floats(source)[i * source_step] + addend
-                line += pitch * FLOAT
-
-
-@serial
-def _multiply(
-    target: int,
-    to: np.ndarray,
-    source: int,
-    weights: int,
-    row_stride: int,
-    taps: np.ndarray,
-    phases: np.ndarray,
-    band: int,
+@helper
+def _gather_layer(
+    job: Job, layer: int, first: int, count: int, target: int, panel: int, stride: int, spare: int
 ) -> None:
-    """target[channel, phase, n] = sum over the phase's taps (w, s) of weights[channel, w] * source[s + n]"""
-    channels, plane, margin = to[0], to[8], to[9]
-    for phase in range(len(phases)):
-        first_tap, first, end = phases[phase]
-        for begin in range(first, end, band):
-            for channel in range(0, channels, ROWS):
-                weight_rows = row_offsets(channel, channels, row_stride)
-                target_rows = row_offsets(channel, channels, len(phases) * plane)
-                for n in range(begin, min(begin + band, end), SPAN):
-                    tile = zero_tile()
-                    pixels = source + n * FLOAT
-                    k = np.uint64(first_tap)
-                    while taps[k, 0] >= 0:  # LLVM would unroll a counted loop, and spill the tile to memory.
-                        tile = add_outer(tile, weights + taps[k, 0], weight_rows, pixels + taps[k, 1])
-                        k += np.uint64(1)
-                    store_tile(tile, target + (phase * plane + margin + n) * FLOAT, target_rows)
+    plane = integers(job.source)[layer // job.taps]
+    if job.reads:
+        direct.gather(plane, job.reads + layer % job.taps * job.tiles * _INTEGER, first, count, target, panel)
+    else:
+        winograd.gather_source(job, plane, first, count, target, panel, stride, spare)
 
 
-@parallel
-def _correlate(
-    priors: int,
-    workers: int,
-    scratch: int,
-    target: int,
-    to: np.ndarray,
-    source: int,
-    of: np.ndarray,
-    weights: int,
-    weight_stride: int,
-    bias: int,
-    bias_stride: int,
-    row_stride: int,
-    taps: np.ndarray,
-    phases: np.ndarray,
-    band: int,
-) -> None:
-    source_size, target_size = of[0] * of[3] * of[4] * of[8], to[0] * to[3] * to[4] * to[8]
-    for worker in prange(workers):
-        packed = scratch + np.int64(worker) * (source_size + target_size) * FLOAT
-        result = packed + source_size * FLOAT
-        for p in range(np.int64(worker), priors, workers):
-            _move(source + p * of[0] * of[1] * of[2] * FLOAT, packed, of, True, 0)
-            _multiply(result, to, packed, weights + p * weight_stride * FLOAT, row_stride, taps, phases, band)
-            _move(target + p * to[0] * to[1] * to[2] * FLOAT, result, to, False, bias + p * bias_stride * FLOAT)
+@helper
+def _weights(job: Job, layer: int, plane: int) -> int:
+    """The address of the weights between a layer and a target plane."""
+    tap = integers(job.tap_numbers)[layer % job.taps] if job.tap_numbers else 0
+    return job.weights + layer // job.taps * job.source_stride + plane * job.target_stride + tap * SQUARE
 
 
-@serial
-def _dot(target: int, coarse: int, planes: np.ndarray, fine: int, taps: np.ndarray, sums: int) -> None:
-    """target[channel, k] = sum over n of coarse[channel, n] * fine[tap k + n]"""
-    channels, pixels, count = planes[0], planes[1] * planes[7], len(taps) - 1
-    for i in range(channels * count):
-        floats(target)[i] = 0
-    for begin in range(0, pixels, _RUN):
-        for channel in range(0, channels, ROWS):
-            rows = row_offsets(channel, channels, planes[8])
-            for k in range(0, count, COLUMNS):
-                last = count - 1
-                columns = (taps[k, 1] // FLOAT, taps[min(k + 1, last), 1] // FLOAT, taps[min(k + 2, last), 1] // FLOAT)
-                tile = zero_tile()
-                for n in range(begin, min(begin + _RUN, pixels), LANES):
-                    tile = add_products(tile, coarse + (planes[9] + n) * FLOAT, rows, fine + n * FLOAT, columns)
-                store_sums(tile, sums)
-                for r in range(min(ROWS, channels - channel)):
-                    row = floats(target + ((channel + r) * count + k) * FLOAT)
-                    for c in range(COLUMNS):
-                        if k + c < count:
-                            row[c] += floats(sums)[r * COLUMNS + c]
+@helper
+def _convolution_scratch(job: Job) -> tuple[int, int, int, int, int, int, int, int]:
+    """Positions and depth; then strides between positions for tiles, filters and sums, and where each of them ends."""
+    positions, layers = 1 if job.reads else POSITIONS, job.source_planes * job.taps
+    depth, columns = min(_DEPTH, layers), min(COLUMNS, job.target_planes)
+    tiles = staggered(depth * job.block * VECTOR)
+    filters, sums = staggered(columns * depth * SQUARE), staggered(columns * job.block * VECTOR)
+    end = SPARE + -(-layers // depth) * positions * tiles
+    return positions, depth, tiles, filters, sums, end, end + positions * filters, end + positions * (filters + sums)
 
 
-@parallel
-def _weight_gradient(
-    priors: int,
-    workers: int,
-    scratch: int,
-    target: int,
-    fine: int,
-    of: np.ndarray,
-    coarse: int,
-    to: np.ndarray,
-    taps: np.ndarray,
-) -> None:
-    fine_size, coarse_size = of[0] * of[3] * of[4] * of[8], to[0] * to[8]
-    for worker in prange(workers):
-        packed_fine = scratch + np.int64(worker) * (fine_size + coarse_size + SPAN) * FLOAT
-        packed_coarse = packed_fine + fine_size * FLOAT
-        for p in range(np.int64(worker), priors, workers):
-            _move(fine + p * of[0] * of[1] * of[2] * FLOAT, packed_fine, of, True, 0)
-            _move(coarse + p * to[0] * to[1] * to[2] * FLOAT, packed_coarse, to, True, 0)
-            sums = packed_coarse + coarse_size * FLOAT
-            _dot(target + p * to[0] * (len(taps) - 1) * FLOAT, packed_coarse, to, packed_fine, taps, sums)
+@kernel(Job)
+def _convolve(jobs: Any, share: int, shares: int, spare: int) -> None:
+    job = jobs[0]
+    positions, depth, tile_stride, filter_stride, sum_stride, filters, sums, _ = _convolution_scratch(job)
+    tiles, filters, sums = spare + SPARE, spare + filters, spare + sums
+    layers, blocks = job.source_planes * job.taps, -(-job.tiles // job.block)
+    splits = min(-(-shares // blocks), job.target_planes)  # Too few blocks are shared out by target planes.
+    for part in range(*own_range(blocks * splits, share, shares)):
+        first = part // splits * job.block
+        count = min(job.block, job.tiles - first)
+        for layer in range(layers):
+            at = tiles + layer // depth * positions * tile_stride + layer % depth * PANEL
+            _gather_layer(job, layer, first, count, at, depth * PANEL, tile_stride, spare)
+        plane, end = own_range(job.target_planes, part % splits, splits)
+        while plane < end:
+            columns = next_columns(end - plane)
+            for start in range(0, layers, depth):
+                panels = min(depth, layers - start)
+                for column in range(columns):
+                    for k in range(panels):
+                        at, weights = filters + (column * depth + k) * SQUARE, _weights(job, start + k, plane + column)
+                        if job.reads:
+                            direct.copy_square(at, weights, job.backwards)
+                        else:
+                            winograd.gather_filters(weights, job.backwards, at, filter_stride, spare)
+                for position in range(positions):
+                    left = tiles + (start // depth * positions + position) * tile_stride
+                    right, result = filters + position * filter_stride, sums + position * sum_stride
+                    for _ in range(count // ROWS):
+                        sum_over_lanes(columns, result, count * VECTOR, left, right, depth * SQUARE, panels, start > 0)
+                        left, result = left + depth * PANEL, result + PANEL
+            for column in range(columns):
+                at = sums + column * count * VECTOR
+                if job.reads:
+                    direct.scatter(job, plane + column, first, count, at)
+                else:
+                    winograd.scatter(job, plane + column, first, count, at, sum_stride, spare)
+            plane += columns
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """Per-prior values whose rows are contiguous. The rows may lie anywhere, even on top of each other."""
-    return tensor if tensor[0].is_contiguous() else tensor.contiguous()
+@helper
+def _gradient_scratch(job: Job) -> tuple[int, int, int, int, int, int, int, int]:
+    """As `_convolution_scratch`, for the source's tiles, the target's, and the sums of each target plane."""
+    positions, depth = 1 if job.reads else POSITIONS, min(_GRADIENT_LAYERS, job.source_planes * job.taps)
+    tiles, slopes = staggered(depth * job.block * VECTOR), staggered(COLUMNS * job.block * VECTOR)
+    sums, end = staggered(depth * SQUARE), SPARE + positions * (tiles + slopes)
+    planes = min(_GRADIENT_PLANES, job.target_planes)
+    return positions, depth, tiles, slopes, sums, SPARE + positions * tiles, end, end + planes * positions * sums
+
+
+@kernel(Job)
+def _weight_gradient(jobs: Any, share: int, shares: int, spare: int) -> None:
+    job = jobs[0]
+    positions, depth, tile_stride, slope_stride, sum_stride, slopes, sums, _ = _gradient_scratch(job)
+    tiles, slopes, sums = spare + SPARE, spare + slopes, spare + sums
+    layers, plane_stride = job.source_planes * job.taps, positions * sum_stride
+    stacks = -(-layers // depth)
+    splits = min(max(-(-shares // stacks), -(-job.target_planes // _GRADIENT_PLANES)), job.target_planes)
+    for part in range(*own_range(stacks * splits, share, shares)):
+        start, stop = own_range(layers, part // splits, stacks)
+        begin, end = own_range(job.target_planes, part % splits, splits)
+        for first in range(0, job.tiles, job.block):
+            count = min(job.block, job.tiles - first)
+            run = count * VECTOR
+            for k in range(stop - start):
+                _gather_layer(job, start + k, first, count, tiles + k * run, PANEL, tile_stride, spare)
+            plane = begin
+            while plane < end:
+                columns = next_columns(end - plane)
+                for column in range(columns):
+                    at, image = slopes + column * run, integers(job.target)[plane + column]
+                    if job.reads:
+                        direct.gather(image, job.writes, first, count, at, PANEL)
+                    else:
+                        winograd.gather_target(job, image, first, count, at, PANEL, slope_stride, spare)
+                # With one block no sums are kept for later, so all planes use the same warm memory.
+                own = sums + (plane - begin) * plane_stride if job.tiles > job.block else sums
+                for position in range(positions):
+                    right = slopes + position * slope_stride
+                    for channel in range(0, (stop - start) * LANES, ROWS):
+                        left = tiles + position * tile_stride + channel // LANES * run + channel % LANES * FLOAT
+                        result = own + position * sum_stride + channel * VECTOR
+                        sum_over_vectors(columns, result, plane_stride, left, right, run, count // ROWS, first > 0)
+                for column in range(columns if first + count == job.tiles else 0):
+                    for k in range(stop - start):
+                        at, weights = own + column * plane_stride + k * SQUARE, _weights(job, start + k, plane + column)
+                        if job.reads:
+                            direct.copy_square(weights, at, 0)
+                        else:
+                            winograd.scatter_filters(weights, at, sum_stride)
+                plane += columns
+
+
+def _whole_rows(tiles: int) -> int:
+    return -(-tiles // ROWS) * ROWS
+
+
+def _block(tiles: int, most: int) -> int:
+    """The size of blocks that are as equal as they can be."""
+    return _whole_rows(-(-tiles // -(-tiles // most)))
 
 
 class Convolution:
-    """The three products of one geometry. Weights are (priors, coarse channels, fine channels, height, width)."""
+    """Adds the three products of one layer, from the image x to the image y, to a program."""
 
-    def __init__(
-        self, fine: tuple[int, ...], coarse: tuple[int, ...], kernel: Pair, stride: Pair, padding: Pair, dilation: Pair
-    ) -> None:
-        (shift_y, phase_y), (shift_x, phase_x) = (
-            np.divmod(np.arange(k) * d, s) for k, d, s in zip(kernel, dilation, stride, strict=True)
-        )
-        rows = max(coarse[1] + shift_y[-1], -(-(fine[1] + padding[0]) // stride[0]))
-        pitch = int(max(coarse[2] + shift_x[-1], -(-(fine[2] + padding[1]) // stride[1])))
-        shift = (shift_y[:, None] * pitch + shift_x).ravel()
-        phase = (phase_y[:, None] * stride[1] + phase_x).ravel()
-        margin = int(-(-shift[-1] // LANES) * LANES)
-        # Tiles overrun the last pixel by up to SPAN. An odd number of vectors keeps planes out of each other's
-        # cache sets.
-        plane = int(((margin + rows * pitch + SPAN) // LANES + 1) | 1) * LANES
-        self._fine = _Planes(fine[0], fine[1], fine[2], *stride, *padding, pitch, plane, margin)
-        self._coarse = _Planes(coarse[0], coarse[1], coarse[2], 1, 1, 0, 0, pitch, plane, margin)
-        self._layouts = {planes: np.array(planes) for planes in (self._fine, self._coarse)}
-        self._kernel = kernel
+    def __init__(self, program: Program, x: Image, y: Image, axes: tuple[Axis, Axis], transposed: bool) -> None:
+        self._program, self._x, self._y, self._axes, self._transposed = program, x, y, axes, transposed
 
-        area, phases = len(shift), stride[0] * stride[1]
-        channel = np.arange(fine[0])[:, None]
-        taps = _taps(channel * area + np.arange(area), (channel * phases + phase) * plane + margin + shift)
-        self._down = fine[0] * area, taps, np.array([[0, 0, (coarse[1] - 1) * pitch + coarse[2]]])
+    def laid_out(self, weights: Tensor) -> Tensor:
+        """torch's weights as (y's planes, x's planes, taps, x's lanes, y's lanes)."""
+        weights = weights.transpose(0, 1) if self._transposed else weights
+        weights = self._x.padded(self._y.padded(weights.flatten(2)), 1)
+        return weights.unflatten(1, (-1, LANES)).unflatten(0, (-1, LANES)).permute(0, 2, 4, 3, 1)
 
-        channel = np.arange(coarse[0])[:, None]
-        groups = [np.flatnonzero(phase == index) for index in range(phases)]
-        tables = [_taps(channel * fine[0] * area + group, channel * plane + margin - shift[group]) for group in groups]
-        starts = np.cumsum([0, *map(len, tables)])
-        first = padding[0] // stride[0] * pitch + padding[1] // stride[1]
-        last = (fine[1] + padding[0] - 1) // stride[0] * pitch + (fine[2] + padding[1] - 1) // stride[1]
-        spans = [[starts[index], first, last + 1] for index in range(phases)]
-        self._up = area, np.concatenate(tables), np.array(spans)
+    def forward(self, weights: Address, **output: Address) -> None:
+        """`output` are the last fields of a `Job`."""
+        for job in self._jobs(self._x, self._y, weights, backwards=False):
+            self._launch(_convolve, job._replace(**output), _convolution_scratch)
 
-    def down(self, fine: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The convolution, which is also a transposed convolution's input gradient."""
-        return self._product(fine, self._fine, self._coarse, weights, bias, self._down)
-
-    def up(self, coarse: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The transposed convolution, which is also a convolution's input gradient."""
-        return self._product(coarse, self._coarse, self._fine, weights, bias, self._up)
-
-    def weight_gradient(self, fine: Tensor, coarse: Tensor) -> Tensor:
-        fine, coarse = fine.contiguous(), coarse.contiguous()
-        priors, workers = len(fine), min(len(fine), torch.get_num_threads())
-        result = fine.new_empty((priors, self._coarse.channels, self._fine.channels, *self._kernel))
-        scratch = fine.new_empty((workers, self._fine.size + self._coarse.size + SPAN))
-        _weight_gradient(
-            priors,
-            workers,
-            scratch.data_ptr(),
-            result.data_ptr(),
-            fine.data_ptr(),
-            self._layouts[self._fine],
-            coarse.data_ptr(),
-            self._layouts[self._coarse],
-            self._down[1],
-        )
+    def input_gradient(self, gradient: Image, weights: Address) -> Image:
+        result = self._x.like()
+        for job in self._jobs(gradient, result, weights, backwards=True):
+            self._launch(_convolve, job, _convolution_scratch)
         return result
 
-    def _product(
-        self,
-        source: Tensor,
-        of: _Planes,
-        to: _Planes,
-        weights: Tensor,
-        bias: Tensor | None,
-        plan: tuple[int, np.ndarray, np.ndarray],
-    ) -> Tensor:
-        source, weights, bias = source.contiguous(), _rows(weights), None if bias is None else _rows(bias)
-        priors, workers = len(source), min(len(source), torch.get_num_threads())
-        result = source.new_empty((priors, to.channels, to.height, to.width))
-        scratch = source.new_empty((workers, of.size + to.size))
-        band = max(2, _BAND_FLOATS // (of.size // of.plane * SPAN)) * SPAN
-        _correlate(
-            priors,
-            workers,
-            scratch.data_ptr(),
-            result.data_ptr(),
-            self._layouts[to],
-            source.data_ptr(),
-            self._layouts[of],
-            weights.data_ptr(),
-            weights.stride(0),
-            *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))),
-            *plan,
-            band,
-        )
-        return result
+    def weight_gradient(self, gradient: Image, result: Address) -> None:
+        for job in self._jobs(self._x, gradient, result, backwards=False):
+            if job.reads is None or job.tap_numbers is not None:
+                self._launch(_weight_gradient, job, _gradient_scratch)
 
+    def _launch(self, function: Any, job: Job, scratch: Callable[[Job], tuple[int, ...]]) -> None:
+        self._program.launch(function, job, scratch(job._replace(reads=torch.is_tensor(job.reads)))[-1])
 
-def _taps(weight_offsets: np.ndarray, pixel_offsets: np.ndarray) -> np.ndarray:
-    """Rows of (weight, pixel) offsets in bytes, closed by a negative one."""
-    pairs = np.stack([weight_offsets.ravel(), pixel_offsets.ravel()], axis=1)
-    return np.concatenate([pairs, [[-1, -1]]]).astype(np.int64) * FLOAT
-
-
-convolution = lru_cache(maxsize=1024)(Convolution)
+    def _jobs(self, source: Image, target: Image, weights: Address, backwards: bool) -> list[Job]:
+        (vertical, horizontal), up = self._axes, self._transposed != backwards
+        stride = vertical.kernel * horizontal.kernel * SQUARE
+        strides = (self._x.planes * stride, stride) if backwards else (stride, self._x.planes * stride)
+        tiles = _whole_rows(-(-target.size[0] // TILE) * -(-target.size[1] // TILE))
+        images = (source, source.planes, *source.size, target, target.planes, *target.size)
+        job = Job(*images, weights, strides[0], strides[1], backwards, tiles, _block(tiles, _WINOGRAD_BLOCK))
+        fits = vertical == horizontal == Axis(3, 1, vertical.padding, 1) and not self._transposed
+        if fits and POSITIONS * tiles < 9 * target.pixels:
+            return [job._replace(margin=2 - vertical.padding if backwards else vertical.padding)]
+        return [
+            job._replace(
+                tiles=len(writes),
+                block=_block(len(writes), _DIRECT_BLOCK),
+                taps=max(1, len(taps)),
+                tap_numbers=taps if len(taps) else None,
+                reads=reads,
+                writes=writes,
+            )
+            for taps, reads, writes in direct.phases(self._axes, source.size, target.size, up)
+        ]

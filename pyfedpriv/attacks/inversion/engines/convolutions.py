@@ -1,4 +1,4 @@
-"""Differentiable convolutions with weights per prior: ours on a CPU, torch's grouped ones elsewhere."""
+"""Differentiable convolutions with weights per prior, as torch's grouped convolutions."""
 
 from typing import Any
 
@@ -7,11 +7,16 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from ....core.devices import tensor_float
-from ..cpu.convolution import Convolution, Pair, convolution
+
+Pair = tuple[int, int]
 
 
 class GroupedConvolution:
-    """`cpu.convolution.Convolution` in torch's operations. Each prior becomes a group, unless all share weights."""
+    """The three products of a convolution. Each prior becomes a group, unless all share weights.
+
+    A convolution leads down from a fine image to a coarse one, and a transposed convolution up again. Each is the
+    other's input gradient. Weights are (priors, coarse channels, fine channels, height, width).
+    """
 
     def __init__(
         self,
@@ -71,7 +76,7 @@ class _Convolve(torch.autograd.Function):
         x: Tensor,
         weights: Tensor,
         bias: Tensor | None,
-        plan: Convolution | GroupedConvolution,
+        plan: GroupedConvolution,
         transposed: bool,
     ) -> Tensor:
         ctx.plan, ctx.transposed = plan, transposed
@@ -92,7 +97,7 @@ class _Convolve(torch.autograd.Function):
         )
 
 
-def _pair(value: Any) -> Pair:
+def pair(value: Any) -> Pair:
     values = (value,) if isinstance(value, int) else tuple(value)
     return values[0], values[-1]
 
@@ -108,21 +113,18 @@ def convolve(
     output_padding: Any = None,
 ) -> Tensor:
     """`conv2d`, or with an output padding `conv_transpose2d`, for weights and bias with a leading axis of priors."""
-    kernel, stride, dilation = _pair(weights.shape[3:]), _pair(stride), _pair(dilation)
+    kernel, stride, dilation = pair(weights.shape[3:]), pair(stride), pair(dilation)
     reach = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
     if padding == "same":
         padding = [r // 2 for r in reach]
         if any(r % 2 for r in reach):
             x = torch.nn.functional.pad(x, (0, reach[1] % 2, 0, reach[0] % 2))
-    padding = _pair(0 if padding == "valid" else padding)
+    padding = pair(0 if padding == "valid" else padding)
     axes = list(zip(x.shape[2:], reach, stride, padding, strict=True))
     if transposed := output_padding is not None:
-        sides = [(n - 1) * s - 2 * p + r + 1 + o for (n, r, s, p), o in zip(axes, _pair(output_padding), strict=True)]
+        sides = [(n - 1) * s - 2 * p + r + 1 + o for (n, r, s, p), o in zip(axes, pair(output_padding), strict=True)]
         fine, coarse = (weights.shape[2] * groups, *sides), tuple(x.shape[1:])
     else:
         fine, coarse = tuple(x.shape[1:]), (weights.shape[1], *((n + 2 * p - r - 1) // s + 1 for n, r, s, p in axes))
-    geometry = (fine, coarse, kernel, stride, padding, dilation)
-    # Ours gives each thread whole priors, so it needs enough of them.
-    ours = x.is_cpu and groups == 1 and 2 * len(x) > torch.get_num_threads()
-    plan = convolution(*geometry) if ours else GroupedConvolution(*geometry, groups)
+    plan = GroupedConvolution(fine, coarse, kernel, stride, padding, dilation, groups)
     return _Convolve.apply(x, weights, bias, plan, transposed)

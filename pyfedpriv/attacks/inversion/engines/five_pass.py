@@ -22,38 +22,51 @@ STEP = 5e-3
 
 class FivePass(Engine):
     name = "five-pass"
-    footprint = (2, 3)
+    footprint = (2.0, 3.0)
 
     def __init__(self, objective: Objective, step: float = STEP) -> None:
         super().__init__(objective)
-        self._step = step
-        self._matching = Matching(list(objective.target.values()), objective.settings.alpha, objective.layer_weights)
+        self._step, self._switches = step, Switches()
         self._weights = list(objective.weights.values())
-        self._origin = torch.cat([value.detach().reshape(-1) for value in self._weights])
         self._lengths = torch.stack([value.detach().norm() for value in self._weights]).clamp_min(1)
         self._losses = torch.func.vmap(lambda logits, mask: objective.task.loss(logits[None], mask[None]))
+        self._match(list(objective.target.values()), torch.cat([value.detach().reshape(-1) for value in self._weights]))
 
-    def _logits(self, images: Tensor, weights: list[Tensor], switches: Switches) -> Tensor:
-        with PerPrior(dict(zip(map(id, self._weights), weights, strict=True)), switches, len(images)):
+    def _match(self, targets: list[Tensor], origin: Tensor) -> None:
+        """Set the target and the starting weights, laid out as the gradients will be."""
+        objective, counts = self.objective, [value.numel() for value in self._weights]
+        self._matching = Matching(targets, objective.settings.alpha, objective.layer_weights, counts)
+        self._origin = origin
+
+    def _logits(self, images: Tensor, weights: list[Tensor]) -> Tensor:
+        with PerPrior(dict(zip(map(id, self._weights), weights, strict=True)), self._switches, len(images)):
             return self.objective.task.logits(images)
 
+    def _first_passes(self, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the task loss's gradient in the images, and a row for each prior with that in the weights."""
+        shared = [value.detach().expand(len(images), *value.shape).requires_grad_() for value in self._weights]
+        logits = self._logits(images, shared)
+        first, *gradients = torch.autograd.grad(self._losses(logits, masks).sum(), [images, *shared])
+        return logits, first, torch.cat([value.reshape(len(images), -1) for value in gradients], 1)
+
+    def _moved_logits(self, images: Tensor, rows: Tensor) -> Tensor:
+        """The logits at the weights that the rows now hold."""
+        layers = zip(rows.split(self._matching.sizes, 1), self._weights, strict=True)
+        return self._logits(images, [layer.view(-1, *like.shape) for layer, like in layers])
+
     def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
-        priors, images, switches = len(images), images.detach().requires_grad_(), Switches()
+        images = images.detach().requires_grad_()
         with tensor_float(False):  # The difference would drown in TF32's rounding.
-            shared = [value.detach().expand(priors, *value.shape).requires_grad_() for value in self._weights]
-            logits = self._logits(images, shared, switches)
-            first, *gradients = torch.autograd.grad(self._losses(logits, masks).sum(), [images, *shared])
-            rows = torch.cat([value.reshape(priors, -1) for value in gradients], 1)
-            del gradients
+            self._switches.record()
+            logits, first, rows = self._first_passes(images, masks)
 
             match = self._matching.measure(rows)
             step = self._step / (match.lengths / self._lengths).norm(dim=1).clamp_min(1e-6)
             self._matching.differentiate(rows, match.factors * step[:, None, None], self._origin)
             step = step.float()
 
-            switches.replay()
-            layers = zip(rows.split(self._matching.sizes, 1), shared, strict=True)
-            moved = self._logits(images, [layer.view(like.shape) for layer, like in layers], switches)
+            self._switches.replay()
+            moved = self._moved_logits(images, rows)
             loss, total = match.loss, self._losses(moved, masks)
             if self.objective.has_side_loss:
                 # Scaled by the step, it rides on the same backward pass. It is taken at the unmoved logits.

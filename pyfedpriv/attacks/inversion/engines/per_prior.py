@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..cpu.normalisation import GroupNorm
 from .convolutions import convolve
 from .switches import Switches
 
@@ -34,7 +33,6 @@ class PerPrior(TorchFunctionMode):
         kwargs = kwargs or {}
         if rule := _RULES.get(func):
             x = args[0] if args else kwargs["input"]
-            # Our kernels work on raw addresses, so this guards memory as well.
             if x.dtype != torch.float32 or x.shape[:1] != (self._priors,) or id(x) in self._weights:
                 raise UnsupportedError(f"{func.__name__} gets something other than a float32 batch of priors")
             return rule(self, *args, **kwargs)
@@ -94,10 +92,6 @@ class PerPrior(TorchFunctionMode):
         bias: Tensor | None = None,
         eps: float = 1e-5,
     ) -> Tensor:
-        if input.is_cpu:
-            scale = input.new_ones(input.shape[:2]) if weight is None else self._own(weight)
-            shift = input.new_zeros(input.shape[:2]) if bias is None else self._own(bias)
-            return GroupNorm.apply(input, scale, shift, num_groups, eps)
         shape = (*input.shape[:2], *[1] * (input.ndim - 2))
         return self._affine(functional.group_norm(input, num_groups, eps=eps), weight, bias, shape)
 
@@ -112,12 +106,13 @@ class PerPrior(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not training:
-            scale = self._own((running_var + eps).rsqrt()) * (1 if weight is None else self._own(weight))
-            shift = (0 if bias is None else self._own(bias)) - running_mean * scale
-            shape = (*input.shape[:2], *[1] * (input.ndim - 2))
-            return torch.addcmul(shift.reshape(shape), input, scale.reshape(shape))
-        return self.group_norm(input, input.shape[1], weight, bias, eps)
+        if training:
+            return self.group_norm(input, input.shape[1], weight, bias, eps)
+        # With stored statistics it is one scale and one shift, and so a single pass over the input.
+        scale = (running_var + eps).rsqrt() * (1 if weight is None else self._own(weight))
+        shift = (0 if bias is None else self._own(bias)) - running_mean * scale
+        pixels = (..., *[None] * (input.ndim - 2))
+        return torch.addcmul(shift[pixels], input, scale[pixels])
 
     def instance_norm(self, input: Tensor, *args: Any, use_input_stats: bool = True, **kwargs: Any) -> Tensor:
         kwargs["training"] = use_input_stats

@@ -13,6 +13,7 @@ from .base import Engine, Evaluation
 from .chunks import Chunked, chunk_size
 from .five_pass import STEP, FivePass
 from .graphs import Graphed
+from .planned.engine import Planned
 from .reference import Reference
 from .vmapped import Vmapped
 
@@ -38,6 +39,8 @@ def _candidates(objective: Objective, cuda: bool) -> list[Callable[[], Engine]]:
     five_pass: list[Callable[[], Engine]] = [partial(FivePass, objective, step) for step in (STEP, STEP / 8)]
     if cuda:
         five_pass.insert(0, lambda: Graphed(FivePass(objective)))
+    else:
+        five_pass[:0] = [partial(Planned, objective, step) for step in (STEP, STEP / 8)]
     vmapped: list[Callable[[], Engine]] = [partial(Vmapped, objective)]
     return {"auto": five_pass + vmapped, "five-pass": five_pass, "vmap": vmapped, "reference": []}[
         objective.settings.engine

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..cpu.pooling import maxima_2x2
-
 
 class _Gate(torch.autograd.Function):
     """x where `pattern` is positive, else 0."""
@@ -36,6 +34,10 @@ class Switches:
 
     def __init__(self) -> None:
         self._choices: deque[Tensor] = deque()
+        self._replaying = False
+
+    def record(self) -> None:
+        self._choices.clear()
         self._replaying = False
 
     def replay(self) -> None:
@@ -73,13 +75,7 @@ class Switches:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        def maxima() -> Tensor:
-            geometry = (kernel_size, stride or kernel_size, padding, dilation)
-            halving = all(given in (n, (n, n)) for given, n in zip(geometry, (2, 2, 0, 1), strict=True))
-            if halving and not ceil_mode and input.is_cpu:
-                return maxima_2x2(input)
-            return functional.max_pool2d_with_indices(input.detach(), *geometry, ceil_mode)[1]
-
-        indices = self._choice(maxima)
+        geometry = (kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+        indices = self._choice(lambda: functional.max_pool2d_with_indices(input.detach(), *geometry)[1])
         output = input.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
         return (output, indices) if return_indices else output
