@@ -1,9 +1,16 @@
 import argparse
+import array
+import collections
 import copy
+import datetime
+import decimal
+import fractions
 import io
 import os
+import types
+import uuid
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -53,6 +60,29 @@ def lightning(state):
     }
 
 
+def arrays(state, change=lambda value: value):
+    return collections.OrderedDict((name, change(value.numpy())) for name, value in state.items())
+
+
+def nvflare(state):
+    meta = {"NUM_STEPS_CURRENT_ROUND": np.int64(4), "initial_metrics": np.float32(0.5), "sites": np.array(["a", "b"])}
+    return {"model": arrays(state), "train_conf": {"train": {"model": "Net"}}, "meta_props": meta}
+
+
+HARMLESS = {
+    "history": collections.defaultdict(list, loss=[0.5], accuracy=[np.float64(0.9)]),
+    "tallies": [collections.defaultdict(kind) for kind in (int, float, dict, set, str, collections.Counter, None)],
+    "recent": [collections.deque([1, 2], maxlen=5), collections.deque(), collections.Counter("aab")],
+    "chained": [collections.ChainMap({"a": 1}), collections.UserDict(a=1), collections.UserList([1])],
+    "sets": [{1, 2}, frozenset("ab"), range(3), slice(2), b"", b"\xff", 1j, array.array("f", [1])],
+    "when": [datetime.datetime.now(datetime.UTC), datetime.date.today(), datetime.time(1), datetime.timedelta(1)],
+    "settings": types.SimpleNamespace(out=PureWindowsPath("C:/runs"), run=uuid.UUID(int=1), torch=torch.__version__),
+    "numbers": {Path("a"): decimal.Decimal("0.1"), datetime.date.min: fractions.Fraction(1, 3)},
+    "confusion": np.eye(2),
+    "others": [np.random.get_state(), np.zeros((0, 2)), np.array([{}, None]), np.datetime64("2020"), np.str_("a")],
+}
+
+
 def with_torch(shape=lambda state: state, **options):
     return lambda state, path: torch.save(shape(state), path, **options)
 
@@ -81,6 +111,16 @@ SAVERS = {
     "double.pt": with_torch(lambda s: {k: v.double() for k, v in s.items()}),
     "averaged counters.pt": with_torch(lambda s: counters(s, lambda count: count + 0.7)),
     "vector counters.pt": with_torch(lambda s: counters(s, lambda count: count[None].float())),
+    "nvflare.pt": with_torch(nvflare),
+    "arrays.pt": with_torch(arrays, _use_new_zipfile_serialization=False),
+    "arrays by column.pt": with_torch(lambda s: arrays(s, lambda value: value.copy("F"))),
+    "big-endian arrays.pt": with_torch(lambda s: arrays(s, lambda value: value.astype(value.dtype.newbyteorder(">")))),
+    "scalar counters.pt": with_torch(lambda s: counters(s, lambda count: np.int64(count.item()))),
+    "arrays beside tensors.pt": with_torch(lambda s: {"weights": arrays(s), "rng": torch.ones(2), "no": np.ones(0)}),
+    "list of arrays.pt": with_torch(lambda s: list(arrays(s).values())),
+    "in a defaultdict.pt": with_torch(lambda s: collections.defaultdict(list, s)),
+    "among containers.pt": with_torch(lambda s: {**s, **HARMLESS}),
+    "arrays among containers.pt": with_torch(lambda s: nvflare(s) | HARMLESS),
     "list.pt": with_torch(lambda s: list(s.values())),
     "flower.npz": lambda state, path: np.savez(path, *(value.numpy() for value in state.values())),
     "named.npz": lambda state, path: np.savez_compressed(path, **{k: v.numpy() for k, v in state.items()}),
@@ -164,6 +204,9 @@ def loop():
     ("make", "saying"),
     [
         (lambda before, after: after | {"extra": Code()}, "holds code or objects"),
+        (lambda before, after: nvflare(after) | {"extra": np.array([Code()])}, "holds code or objects"),
+        (lambda before, after: after | {"extra": collections.deque([Code()])}, "holds code or objects"),
+        (lambda before, after: after | {"extra": collections.defaultdict(os.getcwd)}, "holds code or objects"),
         (lambda before, after: build(), "holds code or objects"),
         (lambda before, after: {k: after[k] - before[k] for k in after}, "give it as --difference"),
         (lambda before, after: list(after.values())[:-1], "lists 21 arrays"),

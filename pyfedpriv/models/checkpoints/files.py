@@ -1,12 +1,9 @@
 """Reading the tensors of a file, without running anything in it."""
 
-import pickle
-import re
-import warnings
+import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
@@ -16,25 +13,11 @@ from ...core import limits
 from ...core.errors import InputError
 from ...core.plugins import blaming
 from ...core.update import State, read_checkpoint
+from .pickles import PickledArray, unpickled
 
 _TORCH = {".pt", ".pth", ".ckpt", ".bin", ".tar"}
 _DEEPEST = 8
 _MOST_ITEMS = 1_000_000
-# Settings and scores that trainers save beside the weights. They load as placeholders, and none of their code runs.
-_INERT = [
-    "argparse.Namespace",
-    *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *("numpy.dtype", "numpy.ndarray"),
-]
-
-
-class _Inert:
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
 
 
 def _require_room(path: str | Path, count: int) -> None:
@@ -44,21 +27,6 @@ def _require_room(path: str | Path, count: int) -> None:
         )
 
 
-def _unpickled(path: Path) -> object:
-    # torch keeps one name for each class.
-    inert = [(type("Inert", (_Inert,), {}), name) for name in _INERT]
-    try:
-        with torch.serialization.safe_globals(inert), warnings.catch_warnings(action="ignore"):  # type: ignore[arg-type]
-            return torch.load(path, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise ValueError("it is no file of torch.save") from error
-        raise InputError(
-            f"{path} holds code or objects ({found[1]}), which pyfedpriv never loads. If you trust the file, load it "
-            "yourself, and save only the weights: torch.save(model.state_dict(), path)."
-        ) from error
-
-
 def _archived(path: Path) -> object:
     with np.load(path, allow_pickle=False) as archive:
         arrays = {name: archive[name] for name in archive}
@@ -66,11 +34,11 @@ def _archived(path: Path) -> object:
     return [arrays[name] for name in in_order] if set(in_order) == arrays.keys() else arrays
 
 
-def _leaves(content: object, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    yield prefix[:-1], content
-    if isinstance(content, Mapping) and depth < _DEEPEST:
+def _leaves(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+    yield keys, content
+    if isinstance(content, Mapping) and len(keys) < _DEEPEST:
         for key, value in content.items():
-            yield from _leaves(value, f"{prefix}{key}.", depth + 1)
+            yield from _leaves(value, (*keys, str(key)))
 
 
 def read_tensors(path: Path) -> State | list[Tensor]:
@@ -84,33 +52,48 @@ def read_tensors(path: Path) -> State | list[Tensor]:
             if zipfile.is_zipfile(path):
                 with zipfile.ZipFile(path) as archive:
                     _require_room(path, sum(entry.file_size for entry in archive.infolist()))
-            content = _archived(path) if suffix == ".npz" else _unpickled(path)
+            return tensors_in(_archived(path) if suffix == ".npz" else unpickled(path), str(path))
         except MemoryError:
             raise ValueError("it claims more values than fit in memory") from None
-    return tensors_in(content, str(path))
 
 
-def _tensor(value: object) -> object:
+def _numbers(value: object) -> Tensor | np.ndarray | None:
+    """The value if it is a tensor or an array of real numbers. Nothing is copied."""
+    if isinstance(value, PickledArray):
+        return value.values()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-    return value
+        return np.asarray(value)
+    return value if isinstance(value, Tensor) else None
+
+
+def _tensors(values: list[Tensor | np.ndarray], source: str) -> list[Tensor]:
+    _require_room(source, sum(math.prod(value.shape) * value.itemsize for value in values))  # A view can claim a lot.
+    return [
+        each if isinstance(each, Tensor) else torch.from_numpy(np.array(each, each.dtype.newbyteorder("="), order="C"))
+        for each in values
+    ]
+
+
+def _named(content: object, source: str) -> dict[str, Tensor | np.ndarray]:
+    leaves = {}
+    for count, (keys, leaf) in enumerate(_leaves(content)):
+        if count > _MOST_ITEMS:
+            raise InputError(f"{source} holds over {_MOST_ITEMS:,} items. Save only the weights.")
+        if not isinstance(leaf, Mapping):
+            leaves[keys] = leaf
+    # Beside tensors, NumPy's values are scores and histories, unless some have the dotted names of a layer's weights.
+    dotted = any(isinstance(leaf, PickledArray) and "." in "".join(keys[-1:]) for keys, leaf in leaves.items())
+    if not dotted and any(isinstance(leaf, Tensor) for leaf in leaves.values()):
+        leaves = {keys: leaf for keys, leaf in leaves.items() if not isinstance(leaf, PickledArray)}
+    return {".".join(keys): value for keys, leaf in leaves.items() if (value := _numbers(leaf)) is not None}
 
 
 def tensors_in(content: object, source: str) -> State | list[Tensor]:
     """The tensors by name, with the keys of nested dicts joined by dots; or in order, if the content is a list."""
-    found: State | list[Tensor] = {}
-    items = list(map(_tensor, content)) if isinstance(content, list | tuple) else []
-    if items and all(isinstance(item, Tensor) for item in items):
-        found = cast(list[Tensor], items)
-    for count, (name, leaf) in enumerate(_leaves(content) if isinstance(found, dict) else ()):
-        if count > _MOST_ITEMS:
-            raise InputError(f"{source} holds over {_MOST_ITEMS:,} items. Save only the weights.")
-        if isinstance(value := _tensor(leaf), Tensor) and isinstance(found, dict):
-            found[name] = value
-    if not found:
+    items = content if isinstance(content, list | tuple) else []
+    listed = [value for value in map(_numbers, items) if value is not None]
+    if items and len(listed) == len(items):
+        return _tensors(listed, source)
+    if not (named := _named(content, source)):
         raise InputError(f"{source} holds no tensors by name or in a list. Save model.state_dict().")
-    # A view can claim far more than its file holds.
-    _require_room(
-        source, sum(v.numel() * v.element_size() for v in (found.values() if isinstance(found, dict) else found))
-    )
-    return found
+    return dict(zip(named, _tensors(list(named.values()), source), strict=True))
