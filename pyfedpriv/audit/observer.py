@@ -27,7 +27,7 @@ from ..data.candidates import Priors, highest_label, rendered_twins, require_pri
 from ..data.images import size_text
 from ..data.imaging_fit import fit_imaging
 from ..defences import Defence
-from ..models.checking import check_parts, check_segmenter
+from ..models.checking import check_ignored, check_parts, check_segmenter
 from ..models.recipe_check import check_recipe
 from ..settings import Attack, Inversion, Unmixing
 from .evidence import gather
@@ -77,6 +77,7 @@ class Observer:
                 )
         self._priors = priors
         check_parts(task.model)
+        check_ignored(task, priors)
         self._task = dataclasses.replace(task, model=copied(task.model).to(self._device, torch.float32))
         inverting = self._settings.method == "inversion" or bool(self._settings.inversion.term)
         own = bool(self._settings.inversion.attack)

@@ -5,7 +5,7 @@ A new kind subclasses `Candidates`, and `masks.read_priors` learns to read it. N
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -14,8 +14,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import cv2
 import numpy as np
 
+from ..core import limits
 from ..core.errors import InputError
 from ..core.seeds import digest, stream
+from .colours import IGNORED, in_order
 from .conditions import Conditions
 from .sem import Renderer
 from .tiles import Cells, busyness
@@ -38,10 +40,15 @@ Draw = Callable[[int, Conditions], Batch]
 
 @dataclass(frozen=True)
 class Candidates:
-    """Named examples of one size. `pixels` are their masks, which are boolean or maps of labels."""
+    """Named examples of one size. `pixels` are their masks, which are boolean or maps of labels.
+
+    A pixel that nobody labelled is `IGNORED`, which is negative: it is never foreground, and no loss counts it.
+    """
 
     names: tuple[str, ...]
     pixels: np.ndarray
+    numbered: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
+    """The grey or colour that each label had in the files, if the labels were numbered as they were read."""
     kind: ClassVar[str]
     real: ClassVar[bool] = False  # Whether the images come from a microscope.
     axes: ClassVar[tuple[str, ...]] = ("noise", "blur", "brightness", "contrast")  # The conditions that matter.
@@ -76,6 +83,10 @@ class Candidates:
         traits = np.stack([busyness(self.pixels), (self.pixels > 0).mean((1, 2))])
         odds = np.exp(generator.normal(0, _LEANINGS) @ traits.argsort(1).argsort(1) / len(self))
         return self[generator.choice(len(self), count, p=odds / odds.sum()).tolist()]
+
+    def patterned(self) -> list[int]:
+        """The places of those whose mask shows more than one label."""
+        return np.flatnonzero(np.ptp(self.pixels.astype(np.int8).clip(0), axis=(1, 2))).tolist()
 
     def resized(self, size: int | None) -> Self:
         if size is None or self.shape == (size, size):
@@ -203,9 +214,9 @@ def tiled(cells: Cells, count: int, shape: tuple[int, ...], generator: np.random
 
 def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """A mask after `move` has interpolated it. A pixel takes the label that covers most of it, the higher at a tie."""
-    top = int(mask.max())
-    covers = [move((mask == label).astype(np.float32)) for label in range(top, 0, -1)] or [move(np.float32(1) * mask)]
-    return (max(top, 1) - np.argmax([*covers, 1 - np.sum(covers, 0)], 0)).astype(mask.dtype)
+    labels = [*range(max(int(mask.max()), 1), 0, -1), *[IGNORED] * bool(mask.min() < 0)]
+    covers = [move((mask == label).astype(np.float32)) for label in labels]
+    return np.array([*labels, 0], mask.dtype)[np.argmax([*covers, 1 - np.sum(covers, 0)], 0)]
 
 
 def bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -226,6 +237,32 @@ def require_priors(priors: object) -> None:
 
 def highest_label(groups: Iterable[Candidates]) -> int:
     return max(int(own.pixels.max(initial=1)) for own in groups)
+
+
+def numbered_alike(groups: Sequence[Candidates]) -> list[Candidates]:
+    """Folders that share a colour are numbered as one, since one of them may lack a colour that the others have."""
+    families: list[set[float]] = []
+    for own in groups:
+        kin = [family for family in families if family & set(own.numbered[1:])]
+        families = [family for family in families if family not in kin] + [set(own.numbered[1:]).union(*kin)]
+
+    def renumbered(own: Candidates) -> Candidates:
+        family = next((family for family in families if family & set(own.numbered[1:])), None)
+        if family is None:
+            return own
+        marks = [value for value in in_order({*family, 0}) if value in family]
+        if len(marks) > limits.LABELS:
+            raise InputError(
+                f"The folders' masks have {len(marks)} colours together, past the limit of {limits.LABELS}. Join some "
+                "in a pixels.toml above the folders."
+            )
+        labels = [marks.index(value) + 1 if value in family else 0 for value in own.numbered]
+        if labels == list(range(len(labels))):
+            return own
+        pixels = np.array([*labels, IGNORED], np.int8)[own.pixels.astype(np.int8)]
+        return dataclasses.replace(own, pixels=pixels, numbered=(0, *marks))
+
+    return list(map(renumbered, groups))
 
 
 def rendered_twins(classes: Iterable[Candidates]) -> dict[int, Masks]:

@@ -2,13 +2,14 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from ..core.errors import InputError
-from .images import image_files, read_image, subfolders
+from .hints import read_hints
+from .images import image_files, image_reader, subfolders
 from .labelled import FILE_SIZE, Labelled, Split, labelled, read_archive, require_room, resized
 from .signs import synthetic_signs
 
@@ -70,8 +71,8 @@ def _by_table(root: Path, folder: Path) -> dict[Path, str]:
     return {path: names[path.name] for path in image_files(folder)}
 
 
-def _read_split(files: dict[Path, str], size: int) -> Split:
-    images = [resized(np.rint(read_image(path, colour=True) * 255).astype(np.uint8), size) for path in files]
+def _read_split(files: dict[Path, str], size: int, read: Callable[[Path], np.ndarray]) -> Split:
+    images = [resized(np.rint(read(path) * 255).astype(np.uint8), size) for path in files]
     tracks = [match[1] if (match := _FRAME.fullmatch(path.stem)) else path.name for path in files]
     return Split(np.stack(images), np.array(list(files.values())), np.array(tracks))
 
@@ -92,4 +93,5 @@ def read_labelled(path: Path | None, size: int | None = None, classes: Sequence[
     if test and (files := _by_table(path, test) if image_files(test) else _by_folder(test)):
         parts.append(files)
     require_room(path, sum(map(len, parts)) * 3 * (size or FILE_SIZE) ** 2)
-    return labelled(path, [_read_split(files, size or FILE_SIZE) for files in parts], classes)
+    read = image_reader([file for files in parts for file in files], read_hints(path), colour=True)
+    return labelled(path, [_read_split(files, size or FILE_SIZE, read) for files in parts], classes)

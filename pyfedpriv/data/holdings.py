@@ -1,11 +1,13 @@
 """What a client holds, from its folder."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .candidates import Candidates
+from .candidates import Candidates, Priors, numbered_alike
 from .masks import read_masks
-from .pairs import holds_pairs, read_pairs
+from .pairing import holds_pairs
+from .pairs import read_pairs
 
 
 @dataclass(frozen=True)
@@ -21,3 +23,10 @@ def read_holding(folder: Path, size: int | tuple[int, ...] | None = None) -> Hol
     """Read a folder of masks, or one of real pairs, which are cut to `size`. Its class is the folder's name."""
     label = folder.absolute().name if folder.name != ".." else folder.resolve().name
     return Holding(label, read_pairs([folder], size)[0] if holds_pairs(folder) else read_masks(folder), str(folder))
+
+
+def labelled_alike(holdings: Sequence[Holding], priors: Priors) -> tuple[list[Holding], Priors]:
+    """The same clients and priors, with one label for each colour among them all."""
+    groups = numbered_alike([*priors.values(), *(holding.examples for holding in holdings)])
+    held = [replace(holding, examples=own) for holding, own in zip(holdings, groups[len(priors) :], strict=True)]
+    return held, dict(zip(priors, groups, strict=False))

@@ -8,7 +8,8 @@ import numpy as np
 from ..core.errors import InputError
 from ..core.seeds import stream
 from .microscope import Microscope
-from .pairs import holds_pairs, read_pairs
+from .pairing import holds_pairs
+from .pairs import read_pairs
 
 _PIECES = 200  # That the fit reads. More change nothing.
 _SHOWN = 6
@@ -29,7 +30,7 @@ def fit_imaging(folder: Path, shape: tuple[int, ...]) -> FittedImaging:
     if not holds_pairs(folder):
         raise InputError(f"{folder} has no images/ and masks/. Give a few real pairs there, or leave out imaging_from.")
     pairs = read_pairs([folder], shape)[0].shuffled(0, "imaging")
-    pairs = pairs[np.flatnonzero(np.ptp(pairs.pixels.view(np.uint8), axis=(1, 2)))[:_PIECES].tolist()]
+    pairs = pairs[pairs.patterned()[:_PIECES]]
     if len(pairs):
         microscope = Microscope.fitted(real := pairs.photographs, pairs.pixels)
         rendered = microscope(pairs.pixels, stream(0, "shown"))

@@ -10,10 +10,15 @@ from ..core import limits
 from ..core.errors import InputError
 from ..core.seeds import digest
 from . import tiles
-from .candidates import Candidates, Masks, Priors, Tiles
-from .images import image_files, image_shape, require_one_size, require_room, subfolders
-from .mask_files import mask_bytes, read_mask
-from .pairs import holds_pairs, read_pairs
+from .candidates import Candidates, Masks, Priors, Tiles, numbered_alike
+from .decoding import image_shape
+from .hints import read_hints
+from .images import image_files, require_one_size, require_room, subfolders
+from .legends import folder_legend
+from .mask_files import mask_bytes
+from .mask_values import stored_mask
+from .pairing import holds_pairs
+from .pairs import read_pairs
 
 
 def _listed(root: Path, folders: list[Path]) -> list[list[Path]]:
@@ -30,14 +35,17 @@ def _listed(root: Path, folders: list[Path]) -> list[list[Path]]:
 
 
 def _read(folder: Path, paths: list[Path]) -> Candidates:
-    masks = {path: read_mask(path) for path in paths}
+    legend = folder_legend(paths, read_hints(folder))
+    masks = {path: legend(stored_mask(path)) for path in paths}
     require_one_size({path: mask.shape for path, mask in masks.items()})
     names, pixels, cells = (
         tuple(unquote(path.stem) for path in paths),
         np.stack(list(masks.values())),
         folder / tiles.FILE,
     )
-    return Tiles(names, pixels, tiles.read_cells(cells)) if cells.exists() else Masks(names, pixels)
+    if cells.exists():
+        return Tiles(names, pixels, tiles.read_cells(cells))
+    return Masks(names, pixels, numbered=legend.numbered)
 
 
 def read_masks(folder: Path) -> Candidates:
@@ -67,15 +75,15 @@ def read_priors(folder: str | Path, size: int | tuple[int, ...] | None = None) -
     drawn = [own for own in classes if own not in real]
     for own, paths in zip(drawn, _listed(folder, drawn) if drawn else [], strict=True):
         masks = _read(own, paths)
-        if blank := [path for path, mask in zip(paths, masks.pixels, strict=True) if not mask.any()]:
+        if blank := [path for path, mask in zip(paths, masks.pixels, strict=True) if mask.max() < 1]:
             raise InputError(f"The prior {blank[0]} is blank, so it has no Dice score. Remove it.")
         priors[own] = masks
     piece = tuple(np.resize(sides, 2).tolist()) if size else next((masks.shape for masks in priors.values()), None)
     for own, pairs in zip(real, read_pairs(real, piece) if real else [], strict=True):
-        if not pairs.pixels.any():
-            raise InputError(f"The masks in {own / 'masks'} are all blank. Mark the foreground in white.")
+        if pairs.pixels.max() < 1:
+            raise InputError(f"The masks in {own} are all blank. Mark the foreground in white.")
         priors[own] = pairs
-    return {own.name: priors[own] for own in classes}
+    return dict(zip((own.name for own in classes), numbered_alike([priors[own] for own in classes]), strict=True))
 
 
 def file_name(cell: str) -> str:

@@ -66,7 +66,7 @@ def _off_the_grid(cover: np.ndarray, axis: int, generator: np.random.Generator) 
 
 
 def _materials(masks: np.ndarray) -> np.ndarray:
-    return np.array(LEVELS, np.float32)[masks.view(np.uint8)]
+    return np.array(LEVELS, np.float32)[masks.view(np.int8).clip(0)]
 
 
 @dataclass(frozen=True)
@@ -125,11 +125,13 @@ class Microscope:
     @classmethod
     def fitted(cls, images: np.ndarray, masks: np.ndarray) -> "Microscope":
         """The microscope that comes nearest to some real pairs, by least squares and the spectrum of what is left."""
-        signals, fits = _signals(_materials(masks)), []
+        signals, fits, known = _signals(_materials(masks)), [], masks >= 0
         for blur in _BLURS:
             terms = np.stack([np.ones(images.size), *(_blurred(each, blur).ravel() for each in signals)], 1)
-            weights = np.linalg.lstsq(terms, images.ravel())[0]
-            fits.append((images - (terms @ weights).reshape(images.shape), blur, weights.tolist()))
+            weights = np.linalg.lstsq(terms[known.ravel()], images[known])[0]
+            # Ignored pixels leave nothing over, and the others make up for them.
+            rest = (images - (terms @ weights).reshape(images.shape)) * known / np.sqrt(known.mean())
+            fits.append((rest, blur, weights.tolist()))
         rest, blur, (ground, contrast, edges, x, y) = min(fits, key=lambda fit: fit[0].var())
         rest, width = rest.astype(np.float32), images.shape[2]
         # White noise alone shows in a mixed difference. Scan lines add to that between the means of rows.

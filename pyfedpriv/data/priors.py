@@ -8,6 +8,7 @@ from ..core.errors import InputError
 from ..core.outputs import staged
 from . import tiles
 from .candidates import Priors, Tiles
+from .decoding import image_shape
 from .images import SHEET, image_files, size_text, subfolders
 from .mask_files import read_mask
 from .masks import file_name, write_masks
@@ -36,7 +37,7 @@ def add_priors(priors: Priors, folder: Path, *, sheet: bytes | None = None, forc
     with staged(folder, adding=True) as stage:
         for label in subfolders(folder):
             kept = next((path for path in image_files(label) if path not in new), None)
-            if kept is not None and (found := read_mask(kept).shape) != shape:
+            if kept is not None and (found := image_shape(kept)) != shape:
                 raise InputError(
                     f"{kept} is {size_text(found)} pixels and the new masks are {size_text(shape)}. "
                     f"Priors share one size: give --size {size_text(found)}, or another --out."

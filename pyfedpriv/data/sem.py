@@ -23,7 +23,7 @@ def render(
     masks: np.ndarray, imaging: Imaging, generator: np.random.Generator, levels: Sequence[float] = LEVELS
 ) -> np.ndarray:
     """8-bit images for a stack of masks: beam blur, Poisson shot noise, then Gaussian material noise."""
-    cover = masks.astype(np.float32) if masks.dtype == bool else np.array(levels, np.float32)[masks]
+    cover = masks.astype(np.float32) if masks.dtype == bool else np.array(levels, np.float32)[masks.clip(0)]
     if imaging.beam_width:
         cover = np.stack([cv2.GaussianBlur(mask, (0, 0), imaging.beam_width) for mask in cover])
     grey = imaging.background + (imaging.foreground - imaging.background) * cover

@@ -17,12 +17,12 @@ from ..core.seeds import stream
 from ..core.task import Task
 from ..core.update import State, Update
 from ..data.candidates import Priors, highest_label
-from ..data.holdings import Holding
+from ..data.holdings import Holding, labelled_alike
 from ..data.images import require_one_size
 from ..data.sem import renderer
 from ..defences import Defence
 from ..models import build_segmenter
-from ..models.checking import check_segmenter
+from ..models.checking import check_ignored, check_segmenter
 from ..models.checkpoints.matching import load_state
 from ..models.recipe_check import check_recipe
 from ..models.tasks import build_task
@@ -107,6 +107,7 @@ def simulate(
     Under secure aggregation it gets only their mean. `remember` then gets what each client knows besides: its own
     update, and its weight in that mean.
     """
+    holdings = labelled_alike(holdings, {})[0]
     labels, training = highest_label(holding.examples for holding in holdings), settings.training
     streams = [stream(seed, "holding", index) for index in range(len(holdings))]
     holdings = [_sampled(holding, settings, own) for holding, own in zip(holdings, streams, strict=True)]
@@ -114,6 +115,7 @@ def simulate(
     model = build_segmenter(settings.network, seed) if model is None else copied(model)
     task = build_task(model.to(device, torch.float32), holdings[0].examples.shape, labels, settings.interface)
     check_segmenter(task, labels)
+    check_ignored(task, {holding.source or holding.label: holding.examples for holding in holdings})
     clients = [_as_client(each, settings, own, device) for each, own in zip(holdings, streams, strict=True)]
     samples = list(map(len, clients))
     if secure := Defence.parse(training.defence).secure:

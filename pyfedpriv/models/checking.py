@@ -1,7 +1,7 @@
 """Trying a segmenter before any long work. The model and the random state are left as they were."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -12,7 +12,9 @@ from ..core.errors import InputError
 from ..core.plugins import describe
 from ..core.seeds import torch_stream
 from ..core.task import Task
+from ..data.candidates import Candidates
 from .layers import Layers, title
+from .losses import NamedLoss
 
 
 def refuse(problems: list[str]) -> None:
@@ -39,6 +41,17 @@ def check_parts(model: nn.Module) -> None:
     if not any(value.requires_grad for value in model.parameters()):
         problems.append("it has no trainable parameters. Unfreeze those that the clients train.")
     refuse(problems)
+
+
+def check_ignored(task: Task, groups: Mapping[str, Candidates]) -> None:
+    """Refuse masks with ignored pixels if the user's code would get them, as it would take them for a label."""
+    own = "training function" if task.train else None if isinstance(task.loss, NamedLoss) else "loss"
+    if own and (names := [name for name, masks in groups.items() if masks.pixels.min(initial=0) < 0]):
+        raise InputError(
+            f"The masks of {names[0]} have pixels to ignore (255 beside small labels), which only a built-in loss "
+            f"leaves out, and the {own} is your own. Leave it out, or give those pixels a label in a pixels.toml in "
+            "that folder. This makes them background: labels = [[0, 255], 1]"
+        )
 
 
 @contextmanager

@@ -43,27 +43,38 @@ class Head:
             return 1 - found[:, :1]
         return found if self.outputs == 1 else found.amax(1, keepdim=True)
 
-    def term(self, name: str, outputs: Tensor, targets: Tensor) -> Tensor:
-        if name == "raw-mse":
-            return (outputs - targets).square().mean()
-        if name == "mse":
-            return (self.probabilities(outputs) - targets).square().mean()
+    def term(self, name: str, outputs: Tensor, targets: Tensor, known: Tensor) -> Tensor:
+        """One named loss, over the pixels where `known` is 1."""
         if name == "dice":
-            found = self.probabilities(outputs)
+            found = self.probabilities(outputs) * known
             both, either = (found * targets).sum((2, 3)), (found + targets).sum((2, 3))
             return 1 - ((2 * both + _SMOOTHING) / (either + _SMOOTHING)).mean()
-        if name == "cross-entropy" and self.outputs > 1:
-            return -(self.logits(outputs).log_softmax(1) * targets).sum(1).mean()
-        return functional.binary_cross_entropy_with_logits(self.logits(outputs), targets)
+        if name == "raw-mse":
+            errors = (outputs - targets).square()
+        elif name == "mse":
+            errors = (self.probabilities(outputs) - targets).square()
+        elif name == "cross-entropy" and self.outputs > 1:
+            errors = -(self.logits(outputs).log_softmax(1) * targets).sum(1, keepdim=True)
+        else:
+            errors = functional.binary_cross_entropy_with_logits(self.logits(outputs), targets, reduction="none")
+        return (errors * known).sum() / (known.sum().clamp_min(1) * errors.shape[1])
 
     def loss(self, given: str | Loss) -> Loss:
         """Of outputs and label maps. `given` is a sum of names, or a function of outputs and one-hot targets."""
+        if isinstance(given, str):
+            return NamedLoss(self, given)
+        return lambda outputs, labels: given(outputs, self.targets(labels))
 
-        def total(outputs: Tensor, labels: Tensor) -> Tensor:
-            targets = self.targets(labels)
-            if callable(given):
-                return given(outputs, targets)
-            first, *others = (self.term(name, outputs, targets) for name in given.split("+"))
-            return sum(others, first)
 
-        return total
+@dataclass(frozen=True)
+class NamedLoss:
+    """A sum of built-in losses. It leaves ignored pixels out, as torch's `ignore_index` does."""
+
+    head: Head
+    names: str
+
+    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        known = (labels >= 0).to(labels.dtype)
+        targets = self.head.targets(labels) * known
+        first, *others = (self.head.term(name, outputs, targets, known) for name in self.names.split("+"))
+        return sum(others, first)

@@ -16,7 +16,7 @@ from ..core.task import Recipe, Task
 from ..core.update import listing
 from ..data.candidates import Priors, highest_label, require_priors
 from ..settings.interface import Interface, names_code, numbers
-from .checking import check_parts, refuse, trying
+from .checking import check_ignored, check_parts, refuse, trying
 from .losses import Head, Loss
 from .recipes import load_recipe
 
@@ -121,7 +121,8 @@ def task_for(
 ) -> Task:
     require_priors(priors)
     size, labels = next(iter(priors.values())).shape, highest_label(priors.values())
-    return build_task(model, size, labels, interface, function, recipe)
+    check_ignored(task := build_task(model, size, labels, interface, function, recipe), priors)
+    return task
 
 
 @plain_torch()

@@ -28,7 +28,12 @@ def _examples(result: Result, name: str) -> list[dict[str, Any]]:
     scores, masks, images = result.scores[name], found.priors[name], found.images[found.classes == name].mean(1)
     ranks = np.unique(np.linspace(0, len(masks) - 1, _EXAMPLES).round().astype(int))
     return [
-        {"name": masks.names[i], "score": scores[i], "prior": _picture(masks.pixels[i]), "image": _picture(images[i])}
+        {
+            "name": masks.names[i],
+            "score": scores[i],
+            "prior": _picture(masks.pixels[i].clip(0)),
+            "image": _picture(images[i]),
+        }
         for i in np.argsort(-scores)[ranks]
     ]
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from ..core.errors import InputError
 from ..core.plugins import load_function, split_reference
 from ..core.seeds import digest
-from ..data.images import image_files
+from ..data import hints
+from ..data.pairing import paired
 from ..data.pairs import check_pairs
 
 _MOST_BYTES = 10**9  # Of real pairs. Every worker holds a copy, and a few pairs are enough.
@@ -39,12 +40,14 @@ class Packed:
 
     @classmethod
     def pairs(cls, folder: Path) -> "Packed":
-        """The pictures in a folder's `images/` and `masks/`, and nothing else of it."""
-        files = [file for part in ("images", "masks") for file in image_files(folder / part)]
+        """A folder's images and masks and its `pixels.toml`, and nothing else of it."""
+        files = [file for pair in paired(folder).values() for file in pair]
         if sum(file.stat().st_size for file in files) > _MOST_BYTES:
             raise InputError(f"{folder} is past the limit of {_MOST_BYTES / 1e9:g} GB for a sweep. Keep a few pairs.")
         check_pairs(folder)
-        return cls("", {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)})
+        sources = {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)}
+        told = hints.read_hints(folder).path
+        return cls("", sources | ({hints.FILE: told.read_bytes()} if told.exists() else {}))
 
     def digest(self) -> str:
         return digest(self.reference, self.sources)

@@ -163,6 +163,20 @@ def test_several_files_are_one_library(cli):
     assert widths == [("A", 1), ("B", 4), ("C", 6), ("TOP", 3), ("TOP", 5), ("shared", 2)]
 
 
+def test_one_file_a_cell_gives_the_tiles_of_the_whole_library(cli):
+    cells = [
+        gdstk.Cell(f"C{width}").add(gdstk.rectangle((0, 0), (8, 8), 9), gdstk.rectangle((0, 0), (width, 6), 1))
+        for width in (2, 4, 6)
+    ]
+    files = [save(f"lib/{cell.name}.gds", cell) for cell in cells]
+    draw = ("--layer=metal=1/0", "--boundary=9", "--size=16", "--nm-per-pixel=1000", "--limit=6")
+    for out, given in {"whole": [save("all.gds", *cells)], "folder": ["lib"], "files": files}.items():
+        cli("cells", *given, *draw, "--out", out)
+        tiles = read_masks(Path(out, "metal"))
+        assert tiles.cells.names == ("C2", "C4", "C6")
+        assert np.array_equal(tiles.pixels, read_masks(Path("whole/metal")).pixels)
+
+
 def test_the_contact_sheet_has_a_row_for_each_class_and_is_no_prior(cli):
     heights = []
     for more in ((), ("--layer=wires=2/0",)):

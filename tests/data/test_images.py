@@ -5,8 +5,9 @@ from PIL import Image
 from pyfedpriv import InputError, read_priors
 from pyfedpriv.core import limits
 from pyfedpriv.data.candidates import Masks
+from pyfedpriv.data.decoding import image_shape
 from pyfedpriv.data.holdings import read_holding
-from pyfedpriv.data.images import image_shape, read_image
+from pyfedpriv.data.images import read_image
 from pyfedpriv.data.mask_files import mask_bytes, read_mask
 from pyfedpriv.data.masks import read_masks
 
@@ -63,17 +64,17 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("suffix", ["png", "PNG", "tif", "TIFF", "Bmp"])
+@pytest.mark.parametrize("suffix", ["png", "PNG", "tif", "TIFF", "Bmp", "gif"])
 def test_every_depth_and_format_among_stray_files(tmp_path, suffix):
     for name, image in SAVED.items():
-        if suffix != "Bmp" or "16" not in name:
+        if suffix not in ("Bmp", "gif") or "16" not in name:
             image.save(tmp_path / f"{name} µ層.{suffix}")
     for stray in (".DS_Store", f"._a.{suffix}", "Thumbs.db", "notes.txt"):
         (tmp_path / stray).write_bytes(b"\0")
     masks = read_masks(tmp_path)
     assert "rgb µ層" in masks.names
     assert masks.pixels.dtype == bool
-    assert masks.pixels.tolist() == [MASK.tolist()] * (7 if suffix == "Bmp" else len(SAVED))
+    assert masks.pixels.tolist() == [MASK.tolist()] * (7 if suffix in ("Bmp", "gif") else len(SAVED))
 
 
 @pytest.mark.parametrize(
@@ -99,9 +100,6 @@ def test_resizing_makes_up_no_label():
 @pytest.mark.parametrize(
     ("save", "saying"),
     [
-        (Image.fromarray(LABELS * 100).save, "several greys or colours"),
-        (Image.fromarray(np.array([BLACK, RED, (0, 0, 200)], np.uint8)[LABELS]).save, "several greys or colours"),
-        (Image.fromarray(np.pad(LABELS, 1, constant_values=255)).save, "several greys or colours"),
         (Image.fromarray(MASK * np.float32("nan")).save, "not finite"),
         (lambda path: coloured(9, 9, 9).save(path, save_all=True, append_images=[coloured(1, 1, 1)]), "a stack"),
     ],
@@ -143,6 +141,6 @@ def test_large_images_are_cut_with_their_masks_and_not_shrunk(tmp_path):
 @pytest.mark.parametrize(("limit", "value"), [("PRIOR_CLASSES", 1), ("MASKS_PER_CLASS", 15), ("MASK_PIXELS", 10_000)])
 def test_limits_are_checked_before_any_mask_is_decoded(priors_folder, monkeypatch, limit, value):
     monkeypatch.setattr(limits, limit, value)
-    monkeypatch.setattr("pyfedpriv.data.masks.read_mask", None)
+    monkeypatch.setattr("pyfedpriv.data.masks.folder_legend", None)
     with pytest.raises(InputError, match="past the limit"):
         read_priors(priors_folder)

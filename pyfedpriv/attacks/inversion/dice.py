@@ -15,6 +15,6 @@ def binarise(images: np.ndarray, blur: int, morphology: int) -> np.ndarray:
 
 
 def dice(found: np.ndarray, masks: np.ndarray) -> np.ndarray:
-    """The Dice score of each found mask against its prior. In a label map, every label counts as foreground."""
-    masks = masks > 0
+    """Each found mask's Dice score against its prior. Every label is foreground, and ignored pixels are left out."""
+    found, masks = found & (masks >= 0), masks > 0
     return 2 * (found & masks).sum((1, 2)) / np.maximum(found.sum((1, 2)) + masks.sum((1, 2)), 1)

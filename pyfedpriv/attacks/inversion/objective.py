@@ -72,7 +72,7 @@ class Objective:
         loss = images.new_zeros(len(images))
         if self.settings.lambda_dummy:
             # MSE on the prediction is bounded. Subtracting an unbounded loss turns the image into its negative.
-            error = self.task.predict(logits) - masks.clamp(max=1)
+            error = (self.task.predict(logits) - masks.clamp(max=1)) * (masks >= 0)
             loss = loss - self.settings.lambda_dummy * error.square().flatten(1).mean(1)
         if self.term is not None:
             loss = loss + self.settings.term_weight * self.term(images, masks, logits)

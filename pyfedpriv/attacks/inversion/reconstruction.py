@@ -139,11 +139,8 @@ def invert(
     """
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
     # Only a mask with both a foreground and a background has a Dice score worth comparing.
-    usable = {
-        name: np.flatnonzero(np.ptp(own.pixels.view(np.uint8), axis=(1, 2))).tolist() for name, own in priors.items()
-    }
     inverted = {
-        name: own[usable[name] or slice(None)][: settings.per_class or _PER_CLASS] for name, own in priors.items()
+        name: own[own.patterned() or slice(None)][: settings.per_class or _PER_CLASS] for name, own in priors.items()
     }
     pixels = np.concatenate([masks.pixels for masks in inverted.values()])
     masks = torch.from_numpy(pixels)[:, None].to(device, torch.float32)

@@ -13,7 +13,7 @@ from ...core.errors import InputError
 from ...core.seeds import stream
 from ...core.update import listing
 from ...data.candidates import Priors, Tiles
-from ...data.holdings import Holding
+from ...data.holdings import Holding, labelled_alike
 from ...data.images import require_one_size
 from ...federated.truth import Held
 from ...settings import Attack
@@ -70,6 +70,7 @@ def _apart(holdings: list[Holding], priors: Priors, seed: int) -> tuple[list[Hol
 
 def assign_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, seed: int) -> Roles:
     """Divide the examples between the observer and the clients. Without holdings, each class has a client."""
+    holdings, priors = labelled_alike(holdings, priors)
     given = holdings or [Holding(name, masks, source=name) for name, masks in priors.items()]
     labelled = [_labelled(holding, priors) for holding in given]
     if len({holding.label for holding in labelled}) < 2:

@@ -32,8 +32,8 @@ def _quality(federation: Federation, roles: Roles, settings: Simulation, device:
         task.model.eval()
         test = fresh_client(holding, settings, stream(federation.seed, "scoring", index), device)
         marked = torch.cat([task.predict(task.logits(batch)) > 0.5 for batch in test.images.split(size)])
-        found, masks = (value[:, 0].bool().numpy(force=True) for value in (marked, test.labels))
-        scores.append([dice(found, masks).mean(), dice(np.ones_like(masks), masks).mean()])
+        found, masks = (value[:, 0].numpy(force=True) for value in (marked, test.labels))
+        scores.append([dice(found, masks).mean(), dice(np.ones_like(found), masks).mean()])
     return dict(zip(("dice", "trivial_dice"), np.mean(scores, 0).tolist(), strict=True))
 
 

@@ -63,7 +63,7 @@ class PickledArray(_Recorded):
         return np.frombuffer(data if all(shape) else b"", dtype).reshape(shape, order="F" if by_column else "C")
 
 
-def _stand_ins() -> list[tuple[Any, str]]:
+def _stand_ins() -> list[Any]:
     classes: dict[str, type] = {f"{module}.{name}": _Recorded for module in _INERT for name in _INERT[module].split()}
     classes["numpy.dtype"] = _Dtype
     for core in ("numpy.core", "numpy._core"):
