@@ -1,6 +1,6 @@
 """Each image's own part of a batch's weight gradients and of BatchNorm's statistics, from one pass through the model.
 
-Only a corner of each layer is computed: its first `CHANNELS` inputs and outputs. This is the plain form, in torch's
+Only a sample of each layer is computed: `CHANNELS` of its inputs and outputs. This is the plain form, in torch's
 own operations. `cpu/gradients.py` is a faster one for CPUs.
 """
 
@@ -22,9 +22,23 @@ from .constants import CHANNELS
 _NORMS = (functional.batch_norm, functional.group_norm)
 
 
-def corner(weight: Tensor) -> Tensor:
+def some_channels(tensor: Tensor, *axes: int, most: int = CHANNELS) -> Tensor:
+    """At most that many channels along each of these axes, in four runs that are spread evenly over all.
+
+    The first channels alone would miss the second part of a concatenation, and may all be dead or pruned. Runs suit
+    the CPU's kernels, which take eight neighbours at once.
+    """
+    for axis in axes:
+        if (channels := tensor.shape[axis]) > most:
+            run = most // 4
+            starts = (round(place * (channels // run - 1) / 3) * run for place in range(4))
+            tensor = torch.cat([tensor.narrow(axis, start, run) for start in starts], axis)
+    return tensor
+
+
+def sample(weight: Tensor) -> Tensor:
     """The part of a weight, or of a bias, that is computed."""
-    return (weight[:CHANNELS, :CHANNELS] if weight.ndim > 1 else weight[:CHANNELS]).flatten()
+    return some_channels(weight, *range(min(weight.ndim, 2))).flatten()
 
 
 def moments(x: Tensor, clients: int = 1) -> Tensor:
@@ -40,7 +54,7 @@ class ImageGradients(TorchFunctionMode):
 
     It reads the weights of convolutions and linear layers. With `offsets` it also reads biases, and the scales of
     BatchNorm and GroupNorm. Those are few, but they move far, and so stand out from a defence's noise. If `columns`
-    is set, only those of each corner are kept. `norms` names the BatchNorm layers whose `moments` are wanted.
+    is set, only those of each sample are kept. `norms` names the BatchNorm layers whose `moments` are wanted.
     """
 
     def __init__(self, task: Task, names: list[str], norms: list[str], offsets: bool = False) -> None:
@@ -121,8 +135,8 @@ class ImageGradients(TorchFunctionMode):
         # Not a view, which a model could not change in place without a copy in the backward pass.
         return torch.ops.aten._unsafe_view(output.contiguous(), x.shape), moments(x, clients)
 
-    def _kept(self, parameter: Tensor, corners: Tensor) -> Tensor:
-        rows = corners.flatten(1)
+    def _kept(self, parameter: Tensor, samples: Tensor) -> Tensor:
+        rows = samples.flatten(1)
         return rows if self.columns is None else rows[:, self.columns[self._names[id(parameter)]]]
 
     def _convolution(
@@ -131,7 +145,7 @@ class ImageGradients(TorchFunctionMode):
         """Each image's weight gradient, as one convolution in which every image is a group."""
         count, groups, kernel = len(fine), fine.shape[1] // weight.shape[1], weight.shape[2:]
         if groups == 1:
-            fine, coarse = fine[:, :CHANNELS], coarse[:, :CHANNELS]
+            fine, coarse = some_channels(fine, 1), some_channels(coarse, 1)
         if isinstance(padding, str):
             reach = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
             fine, padding = functional.pad(fine, [int(r + end) // 2 for r in reach[::-1] for end in (0, 1)]), 0
@@ -139,7 +153,7 @@ class ImageGradients(TorchFunctionMode):
         found = conv2d_weight(
             fine.flatten(0, 1)[None], shape, coarse.flatten(0, 1)[None], stride, padding, dilation, count * groups
         )
-        return self._kept(weight, found.unflatten(0, (count, -1))[:, :CHANNELS, :CHANNELS])
+        return self._kept(weight, some_channels(found.unflatten(0, (count, -1)), 1, 2))
 
     def _conv2d(
         self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
@@ -154,8 +168,9 @@ class ImageGradients(TorchFunctionMode):
         return self._convolution(gradient, input, weight, stride, padding, dilation)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Any = None, *, gradient: Tensor) -> Tensor:
-        return self._kept(weight, torch.einsum("n...o,n...i->noi", gradient[..., :CHANNELS], input[..., :CHANNELS]))
+        outputs, inputs = some_channels(gradient, -1), some_channels(input, -1)
+        return self._kept(weight, torch.einsum("n...o,n...i->noi", outputs, inputs))
 
     def _by_channel(self, parameter: Tensor, factor: Tensor | None, *, gradient: Tensor) -> Tensor:
-        own = gradient[:, :CHANNELS] if factor is None else gradient[:, :CHANNELS] * factor[:, :CHANNELS]
+        own = some_channels(gradient, 1) * (1 if factor is None else some_channels(factor, 1))
         return self._kept(parameter, own.reshape(*own.shape[:2], -1).sum(2))

@@ -18,7 +18,7 @@ from ...data.candidates import Batch
 from ...defences import Defence
 from ..inversion.objective import observed_task
 from .constants import BATCH, ENTRIES
-from .gradients import ImageGradients, corner
+from .gradients import ImageGradients, sample
 from .runners import Part, Runner, fastest, trial
 
 
@@ -80,6 +80,14 @@ class Probe:
         """The names of the parameters that it reads."""
         return list(self._columns)
 
+    @property
+    def in_layers(self) -> Tensor:
+        """Which columns are weights of convolutions and linear layers, and not biases or scales."""
+        model = self.task.model
+        return torch.cat(
+            [torch.full_like(at, model.get_parameter(name).ndim) > 1 for name, at in self._columns.items()]
+        )
+
     def narrow(self, entries: Tensor) -> None:
         """From now on, watch only these columns."""
         kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
@@ -119,7 +127,7 @@ class Probe:
 
     def sampled(self, state: State) -> Effects:
         """A whole state's values in the watched columns."""
-        weights = torch.cat([corner(state[name]).to(self.device).float()[at] for name, at in self._columns.items()])
+        weights = torch.cat([sample(state[name]).to(self.device).float()[at] for name, at in self._columns.items()])
         return Effects(
             weights, torch.cat([weights[:0], *(state[key].to(weights) for _, key in self._keys if key in state)])
         )
@@ -133,9 +141,11 @@ class Probe:
     def read(self, update: Update) -> Effects:
         """An update's effects. With the count of steps, its statistics are the mean of the client's batches.
 
-        Where a defence keeps that count back, they are an unknown multiple of the mean. Otherwise they are left out.
+        Under a defence that keeps that count back, they are an unknown multiple of the mean, even if the count was
+        sent after all. Otherwise they are left out.
         """
-        sent, steps = self.sampled(update.before | update.sent), self.steps(update) or 0
+        sent = self.sampled(update.before | update.sent)
+        steps = 0 if self._defence.keeps_counters else self.steps(update) or 0
         weights, statistics = self.start - sent.weights, sent.statistics - self.running
         moved = all(key in update.sent and not update.sent[key].equal(update.before[key]) for _, key in self._keys)
         if not moved or not (steps or self._defence.keeps_counters):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ....core.apart import copied
-from ..gradients import ImageGradients, corner
+from ..gradients import ImageGradients, sample
 from .entries import Entries, Pair
 from .normalisation import BatchNorm
 from .vectors import WIDTH
@@ -85,5 +85,5 @@ class KernelGradients(ImageGradients):
         geometry = (_pair(fine.shape[2:]), *map(_pair, (stride, padding, dilation)))
         if (key := (name, geometry)) not in self._entries:
             axes = torch.meshgrid(*map(torch.arange, weight.shape), indexing="ij")
-            self._entries[key] = Entries([corner(axis)[self.columns[name]].numpy() for axis in axes], *geometry)
+            self._entries[key] = Entries([sample(axis)[self.columns[name]].numpy() for axis in axes], *geometry)
         return self._entries[key](fine, coarse)
