@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python by the table below.
+    from .audit.observed import read_priors as read_priors
     from .audit.observer import Observer as Observer
     from .audit.observer import attack as attack
     from .audit.result import Result as Result
@@ -16,9 +17,8 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .core.task import Task as Task
     from .core.update import Update as Update
     from .data.candidates import Priors as Priors
-    from .data.masks import read_priors as read_priors
-    from .defences.payload import apply_defence as apply_defence
     from .federated.flower import record_flower as record_flower
+    from .federated.sending import apply_defence as apply_defence
     from .federated.updates import read_update as read_update
     from .models.checkpoints.matching import Weights as Weights
     from .models.tasks import make_task as make_task
@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .settings import Unmixing as Unmixing
 else:
     _MODULES = {
+        ".audit.observed": ("read_priors",),
         ".audit.observer": ("Observer", "attack"),
         ".audit.result": ("Result",),
         ".core.errors": ("ComputationError", "InputError"),
@@ -35,9 +36,8 @@ else:
         ".core.task": ("Task",),
         ".core.update": ("Update",),
         ".data.candidates": ("Priors",),
-        ".data.masks": ("read_priors",),
-        ".defences.payload": ("apply_defence",),
         ".federated.flower": ("record_flower",),
+        ".federated.sending": ("apply_defence",),
         ".federated.updates": ("read_update",),
         ".models.checkpoints.matching": ("Weights",),
         ".models.tasks": ("make_task",),

@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from ..core.errors import InputError
 from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import Update
+from ..data import masks
 from ..data.candidates import Priors
-from ..defences import Defence
 from ..federated.runs import Run
 from ..federated.truth import Held
 from ..federated.updates import read_update
@@ -43,6 +43,16 @@ class Observed:
         return task_for(model, priors, self.interface)
 
 
+def read_priors(folder: str | Path, size: int | tuple[int, ...] | None = None) -> Priors:
+    """Read a folder that has a folder for each class, which holds masks, or real pairs in `images/` and `masks/`.
+
+    As with `--size`, masks are resized to `size` pixels a side, and real pairs are cut into such pieces. A height and
+    a width only cut the pairs. Without a size, pairs take that of the masks.
+    """
+    side = int(size) if isinstance(size, Integral) else None
+    return {name: own.resized(side) for name, own in masks.read_priors(folder, size).items()}
+
+
 def from_checkpoints(model: nn.Module, settings: Experiment, before: Path, **sent: Path) -> Observed:
     """The update between two files of weights. `sent` is `after`, `difference` or `gradient`."""
     rate, defence = settings.inversion.assumed_rate, settings.simulation.training.defence
@@ -58,12 +68,13 @@ def from_run(
     round: int | None = None,
     pool: int = 1,
     participant: int | None = None,
+    defence: str | None = None,
 ) -> Iterator[Observed]:
     """Each client's update in a run folder, read when it is asked for, with `pool` - 1 earlier ones.
 
-    A `participant` of a secure mean takes its own update out of it.
+    A `participant` of a secure mean takes its own update out of it. `defence` declares one that the run does not.
     """
-    run = Run(folder)
+    run = Run(folder, defence)
     model, rounds = run.model(model), {client: run.rounds(client, round, pool) for client in clients}
     run.check_size(next(iter(priors.values())).shape)
     interface = run.interface(given)
@@ -92,9 +103,5 @@ def attack_observed(
     """Attack updates of one model, which share their simulations, and set each result beside its truth."""
     observer = None
     for each in observed:
-        if each.earlier and not (settings.unmixing.single_cells or Defence.parse(each.update.defence).changes_entries):
-            raise InputError(
-                "--pool helps with --single-cells, and against a defence that changes entries. Leave it out."
-            )
         observer = observer or Observer(each.task(model, priors), priors, settings, seed=seed, device=device)
         yield observer.attack(each.update, each.earlier, progress=progress).beside(each.held, priors)

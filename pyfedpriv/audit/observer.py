@@ -2,8 +2,8 @@
 
 import dataclasses
 import gc
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
 from types import UnionType
@@ -19,8 +19,9 @@ from ..attacks.unmixing.unmixer import Unmixed, Unmixer
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
+from ..core.outputs import require_finite
 from ..core.progress import Progress, silent
-from ..core.seeds import torch_stream
+from ..core.seeds import digest, torch_stream
 from ..core.task import Task
 from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
@@ -40,6 +41,16 @@ _PRIORS_TO_LOOK_AT = 16
 def _require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
     if not isinstance(value, kind):
         raise InputError(f"{name} must be {wanted}, not of type {type(value).__name__}.")
+
+
+def check_pooling(settings: Attack, update: Update) -> None:
+    """Refuse earlier rounds where the attack would not look at them."""
+    helps = settings.unmixing.single_cells or Defence.parse(update.defence).changes_entries
+    if settings.method == "inversion" or not helps:
+        raise InputError(
+            "Earlier rounds (--pool) help with --single-cells, and with unmixing against a defence that changes "
+            "entries. Leave them out."
+        )
 
 
 class Observer:
@@ -62,6 +73,8 @@ class Observer:
         _require("task", task, Task, "a Task, from make_task")
         _require("settings", settings, Attack | Inversion | Unmixing | None, "an Attack, an Inversion or an Unmixing")
         _require("seed", seed, Integral, "a whole number")
+        if isinstance(seed, bool) or seed < 0:
+            raise InputError(f"seed must be a whole number from 0, not {seed!r}.")
         require_priors(priors)
         if isinstance(settings, Inversion):
             settings = Attack(method="inversion", inversion=settings)
@@ -108,6 +121,34 @@ class Observer:
         update.check(self._task.model)
         return update
 
+    def _earlier(self, update: Update, earlier: Iterable[Update]) -> Iterable[Update]:
+        """The updates to pool, each checked: a list at once, and others as they are read, since they may be many."""
+        _require("earlier", earlier, Iterable, "a list of updates")
+        defended, names = Defence.parse(update.defence).changes_entries, update.moved(self._task.model)
+
+        def mark(each: Update) -> str:
+            return digest(*(each.sent[name].float().numpy(force=True) for name in names if name in each.sent))
+
+        def checked() -> Iterator[Update]:
+            seen: set[str] = set()
+            for each in earlier:
+                if Defence.parse(self._checked("Each earlier update", each).defence).changes_entries != defended:
+                    raise InputError(
+                        f"An earlier update declares the defence {each.defence}, and the update {update.defence}. "
+                        "Pool rounds under the same defence."
+                    )
+                seen = seen or {mark(update)}
+                if (own := mark(each)) in seen:  # Its noise would seem to average out.
+                    raise InputError("An update is given twice. Give each earlier round once, and not the last.")
+                seen.add(own)
+                yield each
+
+        rest = checked()
+        first = list(rest if isinstance(earlier, Sequence) else islice(rest, 1))
+        if first:
+            check_pooling(self._settings, update)
+        return chain(first, rest)
+
     def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
         rounds, fit = [], None
         for each in earlier:
@@ -131,7 +172,7 @@ class Observer:
         """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
         settings, unmixed, cells, found = self._settings, None, None, None
         defended = Defence.parse(self._checked("update", update).defence).changes_entries
-        earlier = (self._checked("Each earlier update", each) for each in earlier)
+        earlier = self._earlier(update, earlier)
         if defended and settings.unmixing.single_cells is not None:
             raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")
         if settings.method != "inversion":
@@ -158,10 +199,12 @@ class Observer:
         if self._imaging and not imaging:
             notes.append("The fitted imaging was not used, as it serves only replays, and none gave this result.")
         kinds = {name: own.kind for name, own in self._priors.items()}
-        return Result(
+        result = Result(
             found, unmixed, cells, used, about, notes=notes, kinds=kinds, checkpoints=update.files,
             imaging=imaging,
         )  # fmt: skip
+        require_finite(result.to_dict())
+        return result
 
 
 def attack(

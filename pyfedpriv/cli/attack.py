@@ -10,7 +10,7 @@ import click
 
 from ..core.errors import InputError
 from ..settings import PRESETS, Attack, Experiment, Simulation
-from ..settings.conflicts import refuse_replaced, refuse_unused
+from ..settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
 from . import display, options
 from .findings import print_result
 
@@ -74,20 +74,16 @@ def attack(
     """Infer which class of priors one update was trained on.
 
     The update comes from --run, or from --model with --before and --after. With neither, the paper's experiment is
-    simulated on the priors. Of the flags for simulated clients, --size applies to any update.
+    simulated on the priors. Of the flags for simulated clients, --size applies to any update, and --defence
+    declares what a real client applied.
     """
     values = options.given(values)
     settings = Experiment().updated(PRESETS.get(preset or "", {}) | values)
     sent = options.given({"after": after, "difference": difference, "gradient": gradient})
-    if (before or sent) and (run or not (before and len(sent) == 1 and model)):
-        raise InputError("Give either --run, or all of --model, --before and --after (or --difference, or --gradient).")
-    if before and (client or round is not None):
-        raise InputError("--before and --after hold one update. Leave out --client and --round.")
-    declared = {"defence"} if before else set()  # A run folder names its own.
-    refuse_unused(values.keys() - declared, model, run or before, options.flag)
+    picks = {"client": client or None, "round": round, "pool": pool, "participant": participant}
+    refuse_sources(options.given({"run": run, "model": model, "before": before} | sent | picks), options.flag)
+    refuse_unused(values, model, run or before, options.flag)
     refuse_replaced(values, options.flag)
-    if (pool or participant is not None) and not run:
-        raise InputError(f"{'--pool' if pool else '--participant'} reads a run folder. Give --run.")
 
     from ..audit.observed import attack_observed, from_checkpoints, from_run
     from ..core.devices import choose_device
@@ -104,7 +100,8 @@ def attack(
     if run or before:
         priors = {name: masks.resized(size) for name, masks in priors.items()}
     if run:
-        updates = from_run(run, module, priors, settings.simulation.interface, clients, round, pool or 1, participant)
+        interface, defence = settings.simulation.interface, values.get("defence")
+        updates = from_run(run, module, priors, interface, clients, round, pool or 1, participant, defence)
         job = partial(attack_observed, updates, module, priors, settings.attack_alone())
     elif before and module is not None:
         update = from_checkpoints(module, settings, before, **sent)
@@ -151,7 +148,7 @@ def _simulate_and_attack(
 def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> None:
     """Several clients get a folder each."""
     from ..core.outputs import staged
-    from ..report.attack import attack_files, drop_old_pictures
+    from ..report.attack import attack_files
 
     with staged(out, marker="result.json", force=force) as stage:
         with display.showing_progress() as progress:
@@ -162,6 +159,5 @@ def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, cho
             for name, data in attack_files(result, options.command_line()).items():
                 (stage / folder / name).write_bytes(data)
     for folder, result in zip(folders, results, strict=True):
-        drop_old_pictures(result, out / folder)
         print_result(result)
         click.echo(f"Wrote report.html and result.json to {out / folder}")

@@ -25,13 +25,13 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
     from ..report.curves import curves_png
     from ..sweep import driver, executors, tables
     from ..sweep.jobs import JOBS
-    from ..sweep.plots import sweep_plots
+    from ..sweep.plots import earlier_plots, sweep_plots
     from ..sweep.store import Store
 
     def start() -> executors.Executor:
         if address is None:
             return executors.Local(device, workers, threads)
-        return executors.Cluster(address, device, workers, threads)
+        return executors.Cluster(address, device, workers, threads, display.note)
 
     planned = driver.plan_sweep(file)
     headlines = JOBS[planned.job].headlines
@@ -49,18 +49,22 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
         if curves := tables.mean_curves(planned, store, errors):
             files["curves.png"] = curves_png(curves)
         files |= sweep_plots(groups, headlines)
+        stale = earlier_plots(out / "summary.csv") - files.keys()
         write_together({out / name: data for name, data in files.items()})
-        for name in {f"{name}.png" for name in (*headlines, "curves")} - files.keys():
+        for name in stale:
             (out / name).unlink(missing_ok=True)
+        display.warn(*store.warnings(point.key for point in planned.points))
     keys = list(dict.fromkeys(key for group in groups for key in group.label))
+    columns = tables.shown_columns(groups, headlines)
     display.table(
-        [*keys, "seeds", *headlines],
+        [*keys, "seeds", *columns],
         [
-            [*(tables.text(g.label.get(key, "")) for key in keys), g.seeds, *(g.means.get(n, "") for n in headlines)]
-            for g in groups
+            [tables.text(group.label.get(key, "")) for key in keys]
+            + [group.seeds, *(group.counts.get(name) or group.means.get(name, "") for name in columns)]
+            for group in groups
         ],
     )
-    click.echo(f"Means over seeds, with 95% intervals. Wrote results.csv, summary.csv and plots to {out}")
+    click.echo(f"Counts over seeds, or means with 95% intervals. Wrote results.csv, summary.csv and plots to {out}")
     if failed := [row["error"] for row in rows if row["error"]]:
         raise ComputationError(
             f"{len(failed)} of {len(rows)} points failed; results.csv has each cause, and running again retries them. "

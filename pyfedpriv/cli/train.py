@@ -35,16 +35,16 @@ def train(data: Path | None, model: str | None, out: Path, seed: int, device: st
     check_backend(settings.secure)
     chosen, module = choose_device(device), load_model(model, seed) if model else None
     with staged(out, marker="result.json", force=force, resumes=PROGRESS) as stage:
-        if force:
-            (out / PROGRESS).unlink(missing_ok=True)
-        elif (out / PROGRESS).exists():
+        if (out / PROGRESS).exists() and not force:
             display.note(f"Found an unfinished training in {out}.")
         labelled = read_labelled(data, settings.size)
         display.warn(*settings.warnings())
         with display.showing_progress() as progress:
             result, state = train_fleet(
-                labelled, settings, model=module, seed=seed, device=chosen, saved=out / PROGRESS, progress=progress
-            )
+                labelled, settings, model=module, seed=seed, device=chosen, saved=out / PROGRESS, afresh=force,
+                progress=progress,
+            )  # fmt: skip
+        display.warn(*(text for text in result["warnings"] if text not in settings.warnings()))
         result["settings"] |= {"data": data and str(data), "model": model}
         curve = {entry["round"]: entry["accuracy"] for entry in result["curve"]}
         write_checkpoint(state, stage / "model.safetensors")

@@ -10,6 +10,7 @@ REFERENCE_DEPTH = 64
 POLYGONS_PER_CELL = 1_000_000
 CORNERS_PER_CELL = 50_000_000
 POLYGONS = 20_000_000  # All cells of a library, flattened.
+WEIGHT = 1e9  # In magnitude. The attacks multiply a few such in float32, which ends at 3e38.
 CHECKPOINT_BYTES = 2**34  # One checkpoint, unpacked.
 LAYOUT_BYTES = 2**30  # A cell library, unpacked.
 DESIGN_BYTES = 2**32  # A placed design, unpacked.

@@ -1,16 +1,18 @@
 """Output folders, whose files appear whole or not at all."""
 
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .errors import InputError
+from .errors import ComputationError, InputError
+from .written import written
 
 _LOCK = ".pyfedpriv.lock"
 _STAGE = ".pyfedpriv.partial"
@@ -49,7 +51,8 @@ def staged(
     """Yield an empty folder, whose files move into `folder` if the block succeeds.
 
     A folder that holds anything is refused, unless with `force` or `adding`, or it has the file that work `resumes`
-    from. Only files of the same name are replaced. The `marker`, which readers open first, is absent meanwhile.
+    from. The `marker` is the file that readers open first, and is absent meanwhile. What the earlier marker's result
+    wrote is removed, unless the new one names it too. Of other files, only those of the same name are replaced.
     """
     with locked(folder):
         if contents(folder) and not (force or adding or (resumes and (folder / resumes).exists())):
@@ -61,23 +64,29 @@ def staged(
             yield stage
             files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name == marker)
             targets = [folder / path.relative_to(stage) for path in files]
+            earlier = written(folder, marker) - written(stage, marker) if marker else set()
+            stale = {folder / name for name in earlier} - set(targets)
             for target in targets:
                 target.parent.mkdir(parents=True, exist_ok=True)
-            _move(list(zip(files, targets, strict=True)), folder / marker if marker else None)
+            markers = [path for path in (*targets, *stale) if path.name == marker]
+            _move(list(zip(files, targets, strict=True)), [*markers, *stale])
+            for emptied in {path.parent for path in stale} - {folder}:
+                with suppress(OSError):
+                    emptied.rmdir()
         finally:
             shutil.rmtree(stage)
 
 
-def _move(moves: list[tuple[Path, Path]], marker: Path | None = None) -> None:
-    """Move files into place. That destroys the earlier result, so it is finished even after Ctrl-C."""
+def _move(moves: list[tuple[Path, Path]], removals: Sequence[Path] = ()) -> None:
+    """Remove files, and move others into place. That destroys the earlier result, so it goes on after Ctrl-C."""
     try:
-        if marker and any(source.exists() for source, _ in moves):
-            marker.unlink(missing_ok=True)
+        for path in removals if all(source.exists() for source, _ in moves) else ():
+            path.unlink(missing_ok=True)
         for source, target in moves:
             if source.exists():
                 source.replace(target)
     except KeyboardInterrupt:
-        _move(moves, marker)
+        _move(moves, removals)
         raise
 
 
@@ -114,7 +123,19 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def require_finite(value: Any, place: str = "result") -> None:
+    """Fail on NaN or infinity anywhere in a result, and say where. Every comparison with NaN is silently false."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ComputationError(
+            f"The computation overflowed: {place} is {value}. Check the weights for extreme values, or lower the rate."
+        )
+    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    for key, each in inner:
+        require_finite(each, f"{place}.{key}")
+
+
 def json_bytes(value: Any) -> bytes:
+    require_finite(value)
     return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
 
 

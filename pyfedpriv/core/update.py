@@ -8,6 +8,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from . import limits
 from .apart import copied
 from .errors import InputError
 
@@ -53,6 +54,13 @@ class Update:
         """Refuse an update that does not fit the model or that carries nothing."""
         check_state(self.before, model.state_dict(), before_name)
         check_state(self.sent, model.state_dict(), sent_name, partial=True)
+        weights = {name for name, _ in model.named_parameters()}
+        for source, state in ((before_name, self.before), (sent_name, self.sent)):
+            if large := [k for k, v in state.items() if k in weights and (v.float().abs() > limits.WEIGHT).any()]:
+                raise InputError(
+                    f"{source} holds a value past the limit of {limits.WEIGHT:g} in {listing(large)}. Training "
+                    "probably diverged: use an earlier round."
+                )
         if not self.moved(model):
             raise InputError(
                 f"The update is zero: no trained parameter differs between {before_name} and {sent_name}. "

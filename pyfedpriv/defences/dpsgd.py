@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 PROTECTS = (
     "Epsilon bounds what the updates tell about any one image of a client. It does not hide which class a client "
-    "holds, since all its images share that."
+    "holds, since all its images share that. It is what a real training with these settings would earn. This one is "
+    "a simulation whose noise follows --seed, so whoever knows the seed can take the noise out, and the saved weights "
+    "have no such guarantee."
 )
 _MEDIAN_SQUARE = 0.455  # Of a standard normal variable.
 

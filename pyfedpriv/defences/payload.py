@@ -1,15 +1,13 @@
 """What a client sends under a defence."""
 
 import math
-import ssl
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..core.errors import InputError
-from ..core.update import State, Update, check_state
+from ..core.update import State, Update
 from .spec import Defence
 from .step import Encoding, RandomBytes
 
@@ -76,10 +74,14 @@ class Payload:
         going = {*self.sizes, *self._counters}
         return {name: (sent if own in going else before)[own] for name, own in self._aliases.items()}
 
-    def variance(self, update: Update) -> State:
-        """For an observer: the variance of the error that the defence left in each entry of an update."""
+    def variance(self, update: Update, added: bool = False) -> State:
+        """For an observer: the variance of the error that the defence left in each entry of an update.
+
+        With `added`, only of its random numbers, which lengthen the update. Dropping entries does not.
+        """
+        steps = [step for step in self.defence.steps if step.random or not added]
         sent, clients = self.change(update.before, update.before | update.sent), max(len(update.clients), 1)
-        total = sum((step.variance(sent, self, clients) for step in self.defence.steps), torch.zeros_like(sent))
+        total = sum((step.variance(sent, self, clients) for step in steps), torch.zeros_like(sent))
         parts = self.split(torch.as_tensor(total))
         return {name: parts[own].view(update.before[name].shape) for name, own in self._aliases.items() if own in parts}
 
@@ -91,21 +93,3 @@ class Payload:
         entries, bits, scales, share_bytes = encoding
         plain = math.ceil(min(entries * (bits + 32), self.trained * bits) / 8) + 4 * (others + scales)
         return share_bytes * (self.trained + others) or plain
-
-
-def apply_defence(defence: str, model: nn.Module, before: State, after: State) -> State:
-    """The state to send in place of `after`, which `model` reached from `before` in one round.
-
-    Its random numbers come from OpenSSL, and no seed repeats them.
-    """
-    parsed = Defence.parse(defence)
-    if parsed.trains or parsed.secure:
-        raise InputError(
-            "dpsgd changes the training and secure the averaging, so neither applies to a finished update. "
-            "Train with Opacus, or deploy `pyfedpriv mpc`."
-        )
-    parsed.check(model)
-    check_state(after, model.state_dict(), "after")
-    Update(before, after).check(model)
-    with torch.no_grad():
-        return {name: v.clone() for name, v in Payload(model, parsed).defended(before, after, ssl.RAND_bytes).items()}

@@ -59,6 +59,8 @@ class Defence:
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
+        if not isinstance(text, str | None):
+            raise InputError(f"A defence is text such as 'noise:sigma=0.01', not of type {type(text).__name__}.")
         if text is None or text.strip().lower() == NONE:
             return cls()
         steps = [_step(part) for part in re.split(r"\+(?!\d)", text)]  # Not the plus of 1e+3.

@@ -14,7 +14,7 @@ from ..core.seeds import digest
 from ..core.update import State, rounded_like, write_checkpoint
 from ..federated.classification import accuracy, as_client
 from ..federated.guidance import schedule
-from ..federated.resuming import PROGRESS, packed, read_progress, restore, save_progress
+from ..federated.resuming import PROGRESS, packed, read_progress, restore, resumed_warnings, save_progress
 from .config import Address, Deployment
 from .lobby import Lobby
 from .network import listen
@@ -54,7 +54,7 @@ def coordinate(
             record, tensors = read_progress(saved, identity | ({} if seed is None else {"seed": seed}), fleet.rounds)
             restore(federation, record, tensors)
             federation.seed, curve = record["identity"]["seed"], record["curve"]
-            log(f"Going on after round {federation.round}.")
+            log(" ".join([f"Going on after round {federation.round}.", *resumed_warnings(record)]))
         identity["seed"] = federation.seed
         rounds = Rounds(deployment, lobby, Openings(out / _OPENINGS), layout_of(federation, 1).length, log)
         stack.callback(rounds.hang_up)

@@ -18,7 +18,7 @@ from .classification import accuracy, as_client, classifier_task
 from .guidance import explore, guide_from, schedule
 from .local import use_own_statistics
 from .loop import Federation
-from .resuming import read_progress, restore, save_progress
+from .resuming import read_progress, restore, resumed_warnings, save_progress
 
 FORMAT = 1
 _CURVE_IMAGES = 2000
@@ -32,9 +32,13 @@ def train_fleet(
     seed: int = 0,
     device: torch.device | str = "cpu",
     saved: Path | None = None,
+    afresh: bool = False,
     progress: Progress = silent,
 ) -> tuple[dict[str, Any], State]:
-    """Train, and return the contents of `result.json` and the final weights. It resumes from the file `saved`."""
+    """Train, and return the contents of `result.json` and the final weights.
+
+    It keeps its progress in the file `saved`, and resumes from that unless it is to start `afresh`.
+    """
     train, test, scored_on = data.for_scoring(settings.validation)
     parts = dirichlet_partition(train.labels, settings.clients, settings.alpha, stream(seed, "partition"))
     task, guided = classifier_task(data, model, seed, device), settings.algorithm != "fedavg"
@@ -54,7 +58,7 @@ def train_fleet(
     identity = {name: value for name, value in settings.flat().items() if name not in free} | {"seed": seed}
     if saved:
         identity |= {"data": data.digest(), "model": digest(checkpoint_bytes(federation.state), repr(task.model))}
-    earlier = read_progress(saved, identity, rounds) if saved and saved.exists() else None
+    earlier = read_progress(saved, identity, rounds) if saved and saved.exists() and not afresh else None
     curve = earlier[0]["curve"] if earlier else []
     sample = as_client(test[stream(0, "curve").permutation(len(test))[:_CURVE_IMAGES]], device)
 
@@ -99,7 +103,7 @@ def train_fleet(
         "image_shape": data.image_shape,
         "classes": data.classes,
         "privacy": spent,
-        "warnings": settings.warnings(),
+        "warnings": settings.warnings() + (resumed_warnings(earlier[0]) if earlier else []),
         "settings": settings.flat() | used | {"seed": seed, "device": str(device)},
         "curve": curve,
     }

@@ -9,6 +9,7 @@ import torch
 
 from ..core.errors import InputError
 from ..core.outputs import write_whole
+from ..core.release import UNSTAMPED, release
 from ..core.update import listing, read_checkpoint
 from .loop import Federation
 
@@ -27,6 +28,7 @@ def save_progress(
     path: Path, federation: Federation, identity: dict[str, Any], curve: list[Any], *, durable: bool = False
 ) -> None:
     record = {"format": FORMAT, "identity": identity, "round": federation.round, "curve": curve}
+    record["release"] = release()
     write_whole(path, safetensors.torch.save(packed(federation), {"progress": json.dumps(record)}), durable=durable)
 
 
@@ -44,6 +46,16 @@ def read_progress(path: Path, identity: dict[str, Any], rounds: int) -> tuple[di
             "Repeat its command to resume, give another --out, or start again with --force."
         )
     return record, tensors
+
+
+def resumed_warnings(record: dict[str, Any]) -> list[str]:
+    """A warning if other code than this trained the saved rounds."""
+    if (made_by := record.get("release", UNSTAMPED)) == release() or not record["round"]:
+        return []
+    return [
+        f"Rounds 1 to {record['round']} were trained by pyfedpriv {made_by}, and this is {release()}, which may train "
+        "differently. To start again, give --force."
+    ]
 
 
 def restore(federation: Federation, record: dict[str, Any], tensors: dict[str, torch.Tensor]) -> None:

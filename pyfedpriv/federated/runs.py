@@ -11,7 +11,9 @@ from torch import nn
 from ..core.errors import InputError
 from ..core.outputs import json_bytes, read_versioned
 from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
+from ..core.written import MANIFEST, TRUTH
 from ..data.images import size_text
+from ..defences import NONE, Defence, tidied
 from ..models import build_segmenter
 from ..settings import Interface, Network
 from ..settings.interface import names_code
@@ -19,9 +21,13 @@ from .simulation import Simulated
 from .truth import Held
 
 FORMAT = 1
-MANIFEST = "manifest.json"
-TRUTH = "truth.json"
 _FINAL = "final.safetensors"
+
+
+def as_seen(defence: str | None, clients: int) -> str | None:
+    """The defence of an update that comes from that many clients. It is `secure` just if they are several."""
+    steps = [str(step) for step in Defence.parse(defence).steps if not step.secure]
+    return tidied("+".join(steps + ["secure"] * (clients > 1)) or None)
 
 
 class RunWriter:
@@ -37,12 +43,8 @@ class RunWriter:
         write_checkpoint(update.sent, self._folder / name)
         self._own.append({"round": update.round, "client": update.clients[0], "weight": weight, "sent": name})
 
-    @staticmethod
-    def round_folder(round: int | None) -> str:
-        return f"round-{round:04}"
-
     def add(self, update: Update) -> None:
-        name, who = self.round_folder(update.round), "mean" if update.clients[1:] else f"client-{update.clients[0]}"
+        name, who = f"round-{update.round:04}", "mean" if update.clients[1:] else f"client-{update.clients[0]}"
         before, sent = f"{name}/before.safetensors", f"{name}/{who}.safetensors"
         if not (self._folder / name).exists():
             (self._folder / name).mkdir()
@@ -83,8 +85,10 @@ def _intact(path: Path) -> Iterator[None]:
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """A run folder. `defence` declares what its clients applied, which a Flower server cannot see for itself."""
+
+    def __init__(self, folder: Path, defence: str | None = None) -> None:
+        self.folder, self._declared = folder, defence
         if not (folder / MANIFEST).is_file():
             raise InputError(f"{folder} has no {MANIFEST}. Give a folder that `pyfedpriv simulate` or Flower wrote.")
         manifest = read_versioned(folder / MANIFEST, FORMAT)
@@ -96,6 +100,7 @@ class Run:
                 (int(entry["round"]), client): entry for entry in manifest["updates"] for client in entry["clients"]
             }
             self._own = {(int(entry["round"]), entry["client"]): entry for entry in manifest.get("own", [])}
+            self._simulated = manifest.get("final") is not None
             self.last_round = max(number for number, _ in self._updates)
 
     def model(self, given: nn.Module | None = None) -> nn.Module:
@@ -143,12 +148,19 @@ class Run:
             )
         return own[:count]
 
+    def _defence(self, recorded: str | None, clients: int) -> str | None:
+        if self._declared is None:
+            return recorded
+        if self._simulated and Defence.parse(self._declared) != Defence.parse(recorded):
+            raise InputError(f"{self.folder} was simulated with the defence {recorded or NONE}. Leave out --defence.")
+        return as_seen(self._declared, clients)
+
     def update(self, model: nn.Module, client: int = 0, round: int | None = None) -> Update:
         (round,) = self.rounds(client, round)
         entry = self._updates[round, client]
         with _intact(self.folder / MANIFEST):
             before, sent, defence = self.folder / entry["before"], self.folder / entry["sent"], entry["defence"]
-        files = str(before), str(sent)
+        files, defence = (str(before), str(sent)), self._defence(defence, len(entry["clients"]))
         update = Update(read_checkpoint(before), read_checkpoint(sent), round, tuple(entry["clients"]), defence, files)
         update.check(model, *files)
         return update

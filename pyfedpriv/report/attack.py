@@ -42,13 +42,6 @@ def write_report(result: Result, folder: str | Path, *, force: bool = False) -> 
     with staged(Path(folder), marker="result.json", force=force) as stage:
         for name, data in attack_files(result).items():
             (stage / name).write_bytes(data)
-    drop_old_pictures(result, Path(folder))
-
-
-def drop_old_pictures(result: Result, folder: Path) -> None:
-    """Those of a result that this one replaced."""
-    for name in () if result.reconstruction else _PICTURES:
-        (folder / name).unlink(missing_ok=True)
 
 
 def _label(name: str) -> str:

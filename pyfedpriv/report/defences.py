@@ -30,6 +30,7 @@ def cells(row: dict[str, Any]) -> dict[str, str]:
         "defence": row["defence"],
         "verdict": row["verdict"],
         "strongest AUC": bounds(row["strongest"]),
+        "wrong class named": "{wrong} of {audits}".format(**row["verdicts"]) if row["verdicts"] else "",
         "Dice": f"{row['dice']:.3f}" if trained else "",
         "model": "diverged" if row["diverged"] else "ruined" if row["ruins_model"] else "",
         "s a round": f"{row['round_seconds']:.2g}" if trained else "",
@@ -42,13 +43,15 @@ def trade_off(result: dict[str, Any]) -> bytes:
     rows = [(number, row) for number, row in enumerate(result["defences"], 1) if row["strongest"]]
     control = rows[0][1]
     worst = least_dice(control, result["dice_loss"])
-    left, right = min(worst, *(row["dice"] for _, row in rows)), max(worst, *(row["dice"] for _, row in rows))
+    shown = [row["dice"] for _, row in rows] + [worst] * bool(worst)
+    left, right = min(shown), max(shown)
     margin = 0.1 * (right - left) + 0.005
     with drawing():
         figure = Figure((6.4, 3.8), layout="constrained")
         plot = figure.subplots()
-        plot.axvspan(left - margin, worst, color="#f0f1f3")
-        plot.text(worst, 0.31, "ruins the model  ", ha="right", color="#566070")
+        if worst:
+            plot.axvspan(left - margin, worst, color="#f0f1f3")
+            plot.text(worst, 0.31, "ruins the model  ", ha="right", color="#566070")
         plot.axhline(HELD_BELOW, color="#566070", linestyle="--", linewidth=0.8)
         plot.text(right + margin, HELD_BELOW - 0.01, "held: whole bar below", ha="right", va="top", color="#566070")
         labels: dict[tuple[float, float], list[str]] = {}

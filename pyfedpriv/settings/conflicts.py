@@ -6,14 +6,30 @@ from ..core.errors import InputError
 from .interface import Interface
 from .segmentation import Network, Simulation
 
+_SENT = ("after", "difference", "gradient")
 _REPLACED = ("epochs", "rate", "optimiser", "batch_size", "momentum", "algorithm")
+
+
+def refuse_sources(given: Collection[str], spell: Callable[[str], str] = str) -> None:
+    """Refuse `given` names that do not lead to one update: in a run folder, in two checkpoints, or simulated."""
+    run, model, before, after, difference, gradient = map(spell, ("run", "model", "before", *_SENT))
+    sent = [name for name in _SENT if name in given]
+    if ("before" in given or sent) and ("run" in given or len(sent) != 1 or not {"before", "model"} <= set(given)):
+        raise InputError(
+            f"Give either {run}, or all of {model}, {before} and {after} (or {difference}, or {gradient})."
+        )
+    if sent and ("client" in given or "round" in given):
+        raise InputError(f"{before} and {after} hold one update. Leave out {spell('client')} and {spell('round')}.")
+    if "run" not in given and (names := [name for name in ("pool", "participant") if name in given]):
+        raise InputError(f"{spell(names[0])} reads a run folder. Give {run}.")
 
 
 def refuse_unused(
     given: Collection[str], model: object, update: object = None, spell: Callable[[str], str] = str
 ) -> None:
     """Refuse a `given` setting that a `model` or an `update` makes void. `spell` writes its name as the user did."""
-    unused = [name for name in Simulation().flat() if name in given and name not in ("size", *Interface().flat())]
+    of_any_update = ("size", "defence", *Interface().flat())
+    unused = [name for name in Simulation().flat() if name in given and name not in of_any_update]
     if update and unused:
         raise InputError(f"{spell(unused[0])} describes a simulation, but an update is given. Leave it out.")
     if model and (names := [name for name in unused if name in Network().flat()]):

@@ -21,7 +21,12 @@ class Secure(Settings):
         choices=("shares", "masks"),
     )
     min_clients: int = setting(3, "MP-SPDZ's parties refuse to open a mean of fewer.", low=2, high=limits.CLIENTS)
-    timeout: float = setting(60.0, "Seconds to wait for a message from MP-SPDZ's parties.", above=0, high=86_400)
+    timeout: float = setting(
+        60.0,
+        "Seconds to wait for a message from MP-SPDZ's parties. They themselves wait 60 for a connection.",
+        above=0,
+        high=86_400,
+    )
     isolate: bool = setting(True, "Keep MP-SPDZ's parties in a private network, which needs Linux.")
 
     def __post_init__(self) -> None:

@@ -61,9 +61,10 @@ def defend(
         for point in sweep.points:
             if point.key in errors:
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")
-        result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss) | about
+        result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss)
+        result |= about
         result |= {"not_tried": notes, "clients": [holding.label for holding in roles.training]}
-        result["warnings"] = list(plan.notes)
+        result["warnings"] += [*plan.notes, *store.warnings(point.key for point in sweep.points)]
         result["settings"] = settings.flat() | named
         pages = {out / name: data for name, data in defence_files(result, command).items()}
         write_together(pages | {marker: json_bytes(result)})

@@ -97,7 +97,7 @@ def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progres
                     }
                     left = {key: point for key, point in left.items() if key not in errors}
                 elif key in left:
-                    store.add(key, outcome.files)
+                    store.add(key, outcome.files, left[key].shared_key)
                     del left[key]
                 else:
                     write_whole(store.shared(key), outcome.files[SHARED])

@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ import torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
 from ..core.plugins import blaming
+from ..core.progress import Log
 from .jobs.base import Input
 from .worker import Order, Outcome, carry_out
 
@@ -83,29 +85,65 @@ class Local:
             end.close()
 
 
+def _connect(ray: Any, address: str) -> None:
+    """Join a cluster. Ray itself would retry for minutes where none answers, and for one off its nodes."""
+    unanswered = f"No Ray cluster answers at {address}. Start one, and give its head node's HOST:PORT"
+    off_cluster = (
+        f"A Ray cluster answers at {address}, but this machine is none of its nodes. Run the sweep on a node, or make "
+        f"this one a node that takes no work: ray start --address {address} --num-cpus 0 --num-gpus 0"
+    )
+    if address != "auto":
+        with blaming(unanswered):
+            place = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((place.hostname or "", place.port or 0), timeout=10).close()
+        # Ray has no public way to ask this. Where a release lacks the private one, `init` finds out.
+        local_nodes = getattr(ray._private.services, "find_node_ids", None)
+        if "://" not in address and local_nodes and not local_nodes():
+            raise InputError(off_cluster)
+    with blaming(unanswered):
+        try:
+            ray.init(address, logging_level="ERROR", log_to_driver=False)
+        except RuntimeError as error:
+            if "No node info found" in str(error):  # It is a node of another cluster.
+                raise InputError(off_cluster) from error
+            raise
+
+
+def _node_resources(ray: Any) -> list[dict[str, float]]:
+    """The resources of each node that is up, and of each kind that the autoscaler may start, if it tells."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    with suppress(Exception):  # Ray has no public way to ask this, and its older autoscaler does not tell.
+        groups = ray._private.state.state.get_cluster_config().node_group_configs
+        nodes += [dict(group.resources) for group in groups if group.max_count]
+    return nodes
+
+
 class Cluster:
     """Workers on a Ray cluster, whose object store carries inputs and results. A point takes a GPU if any exist."""
 
-    def __init__(self, address: str, device: str, workers: int | None, threads: int) -> None:
+    def __init__(self, address: str, device: str, workers: int | None, threads: int, log: Log) -> None:
         if device not in ("auto", "cpu", "cuda"):
             raise InputError("Ray hands out the GPUs, so with --ray the device must be auto, cpu or cuda.")
         with blaming("--ray needs the ray extra: pip install '.[ray]' in pyfedpriv's folder"):
             import ray
-        with blaming(f"No Ray cluster answers at {address}. Start one, and give its head node's HOST:PORT"):
-            if address != "auto":  # Ray itself would retry for many minutes.
-                place = urlsplit(address if "://" in address else f"//{address}")
-                socket.create_connection((place.hostname or "", place.port or 0), timeout=10).close()
-            ray.init(address, logging_level="ERROR", log_to_driver=False)
-        self._ray, self._workers, self._threads = ray, workers, threads
-        self._gpus = int(device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
-        needs = {"CPU": threads, "GPU": int(self._gpus or device == "cuda")}
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if not any(all(node.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes):
+        _connect(ray, address)
+        self._ray, self._workers, self._threads, nodes = ray, workers, threads, _node_resources(ray)
+        self._gpus = int(device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes)))
+        if not any(node.get("CPU", 0) >= threads and node.get("GPU", 0) >= self._gpus for node in nodes):
             self.close()
             raise InputError(
-                f"No node at {address} has {threads} CPU and {needs['GPU']} GPU. Check --threads and --device."
+                f"No node at {address} has {threads} CPU and {self._gpus} GPU. Check --threads and --device, or start "
+                "such a node."
             )
-        self._function = ray.remote(num_cpus=threads, num_gpus=self._gpus, max_calls=0, max_retries=2)(carry_out)
+        if self._gpus and not ray.cluster_resources().get("GPU"):
+            log("No GPU is up, so points wait for the autoscaler to start one. --workers asks it for more.")
+        elif not self._gpus and device == "auto":
+            log("The cluster shows no GPU, so points run on CPUs. If it can start GPU nodes, start one first.")
+        # With any retries, Ray repeats a task that is killed for memory without end, so the driver does the retrying.
+        # A worker keeps the GPU that it first used, whichever Ray gives it later, so there each takes one task.
+        self._function = ray.remote(num_cpus=threads, num_gpus=self._gpus, max_calls=self._gpus, max_retries=0)(
+            carry_out
+        )
         self._stored: dict[str, Any] = {}
         self._running: dict[Future[Outcome], Any] = {}
 

@@ -1,12 +1,18 @@
-"""A sweep's folder. A point is filed under a digest of all that decides its result, so it cannot go stale."""
+"""A sweep's folder. A point is filed under a digest of its settings and inputs, and says which release made it."""
 
+import json
 import shutil
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from ..audit import result
 from ..core.errors import InputError
 from ..core.outputs import contents, json_bytes, read_versioned, write_together, write_whole
+from ..core.release import UNSTAMPED, release
 
 FORMAT = 1
 _MARKER = "sweep.json"
@@ -36,7 +42,24 @@ class Store:
     def result(self, key: str) -> dict[str, Any]:
         return read_versioned(self._point(key) / "result.json", result.FORMAT)
 
-    def add(self, key: str, files: dict[str, bytes]) -> None:
+    def warnings(self, keys: Iterable[str]) -> list[str]:
+        """A warning if other code than this made any of these points, or the federation that it attacked."""
+        made_by = Counter(self.result(key).get("release", UNSTAMPED) for key in set(keys) if self.finished(key))
+        others = sorted(made_by.keys() - {release()})
+        text = (
+            f"{made_by.total() - made_by[release()]} of {made_by.total()} points reuse work of an older or other "
+            f"release ({', '.join(others)}). This is pyfedpriv {release()}, whose results may differ, and whose new "
+            "columns they may lack. To run them again, give another --out."
+        )
+        return [text] if others else []
+
+    def add(self, key: str, files: dict[str, bytes], shared_key: str | None = None) -> None:
+        """A point counts as being of the release that did its shared work."""
+        made_by = release()
+        if shared_key:
+            with safe_open(self.shared(shared_key), "pt") as file:
+                made_by = (file.metadata() or {}).get("release", UNSTAMPED)
+        files = files | {"result.json": json_bytes(json.loads(files["result.json"]) | {"release": made_by})}
         shutil.rmtree(self._point(key), ignore_errors=True)
         names = sorted(files, key=lambda name: name == "result.json")
         write_together({self._point(key) / name: files[name] for name in names})

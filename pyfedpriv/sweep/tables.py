@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -12,6 +13,8 @@ from scipy import stats
 from .driver import Sweep
 from .jobs import JOBS
 from .store import Store
+
+_MOST_CLASSES = 4  # On the terminal. The files have all.
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,31 @@ class Mean:
 
 @dataclass(frozen=True)
 class Group:
-    """The points that differ only in their seed."""
+    """The points that differ only in their seed. `counts` has their rates and verdicts in words, as "1 of 3".
+
+    It is `stamped` if any of them says which release made it, and only then gets the columns that 0.1.0 lacked.
+    """
 
     label: dict[str, Any]
     seeds: int
     means: dict[str, Mean]
+    counts: dict[str, str]
+    stamped: bool = True
+
+    @classmethod
+    def of(cls, label: dict[str, Any], members: list[dict[str, Any]], rates: Sequence[str]) -> "Group":
+        """A rate has no margin: Student's interval for a few zeros and ones would reach far past both."""
+        means, counts = {}, {}
+        for name in dict.fromkeys(name for member in members for name in member if name != "release"):
+            if not (values := [member[name] for member in members if member.get(name) is not None]):
+                continue
+            if isinstance(values[0], str):
+                counts[name] = ", ".join(f"{word} {n} of {len(values)}" for word, n in Counter(values).most_common())
+            elif name in rates:
+                means[name], counts[name] = Mean(fmean(values), None), f"{sum(values):.0f} of {len(values)}"
+            else:
+                means[name] = Mean.of(values)
+        return cls(label, len(members), means, counts, any("release" in member for member in members))
 
 
 def text(value: Any) -> str:
@@ -45,22 +68,31 @@ def text(value: Any) -> str:
 
 
 def tabulate(sweep: Sweep, store: Store, errors: dict[str, str]) -> tuple[list[dict[str, Any]], list[Group]]:
-    rows = []
+    rows, job = [], JOBS[sweep.job]
     groups: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {}
     for point in sweep.points:
-        figures = {} if point.key in errors else JOBS[sweep.job].figures(store.result(point.key))
+        figures: dict[str, Any] = {}
+        if point.key not in errors:
+            figures |= job.figures(result := store.result(point.key))
+            figures |= {**job.details(result), "release": result["release"]} if "release" in result else {}
         # A figure may share its name with a setting that varies, as iterations does.
         named = {f"{name}_result" if name in point.label else name: value for name, value in figures.items()}
         seed = point.plan.values["seed"]
         rows.append({**point.label, "seed": seed, **named, "point": point.key, "error": errors.get(point.key)})
         groups.setdefault(repr(point.label), (point.label, []))[1].extend([named] if named else [])
-    summary = []
-    for label, members in groups.values():
-        columns = {name: [m[name] for m in members if m[name] is not None] for name in (members[0] if members else ())}
-        summary.append(
-            Group(label, len(members), {name: Mean.of(values) for name, values in columns.items() if values})
-        )
-    return rows, summary
+    return rows, [Group.of(label, members, job.rates) for label, members in groups.values()]
+
+
+def shown_columns(groups: list[Group], headlines: Sequence[str]) -> list[str]:
+    """The headline figures that any group has. If the truth is missing, the leading classes' verdicts and shares."""
+    columns = [name for name in headlines if any(name in group.means for group in groups)]
+    blind = [group for group in groups if group.means.keys().isdisjoint(headlines)]
+    sizes = [(-mean.value, name.partition(":")[2]) for g in blind for name, mean in g.means.items() if ":" in name]
+    classes = list(dict.fromkeys(name for _, name in sorted(sizes)))[:_MOST_CLASSES]
+    for name in sorted(classes):
+        shared = any(f"share:{name}" in group.means for group in blind)
+        columns += [f"verdict:{name}", f"share:{name}" if shared else f"score:{name}"]
+    return columns
 
 
 def caption(label: dict[str, Any]) -> str:
@@ -82,6 +114,7 @@ def summary_rows(groups: list[Group]) -> list[dict[str, Any]]:
         rows.append({**group.label, "seeds": group.seeds})
         for name, mean in group.means.items():
             rows[-1] |= {name: mean.value, f"{name}_margin": mean.margin}
+        rows[-1] |= {f"{name}_count": count for name, count in group.counts.items() if group.stamped}
     return rows
 
 
@@ -94,7 +127,9 @@ def _cell(value: Any) -> Any:
 
 def csv_bytes(rows: list[dict[str, Any]]) -> bytes:
     buffer = io.StringIO()
-    names = sorted(dict.fromkeys(name for row in rows for name in row), key=lambda name: name in ("point", "error"))
+    names = sorted(
+        dict.fromkeys(name for row in rows for name in row), key=lambda name: name in ("release", "point", "error")
+    )
     writer = csv.DictWriter(buffer, names)
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)

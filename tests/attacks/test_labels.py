@@ -1,3 +1,5 @@
+from itertools import tee
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +8,11 @@ from torch import nn
 from pyfedpriv.attacks.labels.guesses import forest_guesses
 from pyfedpriv.attacks.labels.views import solved
 from pyfedpriv.data.signs import synthetic_signs
+from pyfedpriv.experiments import labels as experiment
 from pyfedpriv.experiments.labels import measure_leak
 from pyfedpriv.federated import fleet, guidance
+from pyfedpriv.federated.loop import plain_mean
+from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.settings import Fleet, Leak
 
 DATA = synthetic_signs(8, 30)
@@ -23,15 +28,31 @@ def leak(**settings):
     return {view["view"]: view for view in result["views"]}, result["commonest_class"]
 
 
-def test_fedlex_leaks_and_ppflex_does_not():
-    views, guessing = leak()
+def test_fedlex_leaks_and_ppflex_does_not(monkeypatch):
+    opened = []
+
+    def mean(states, weights, *rest):
+        states, inputs = tee(states)
+        found = local_mean(states, weights, *rest)
+        opened.append((len(weights), dict(found), plain_mean(inputs, weights)))
+        return found
+
+    monkeypatch.setattr(experiment, "local_mean", mean)
+    views, _ = leak()
     plain = views.pop("matrices")
     assert plain["direct"] >= 0.9
     assert plain["forest"] >= 0.6
-    for name in ("opened guidance", "opened means"):
-        assert max(views[name]["direct"], views[name]["forest"]) <= guessing
+    # The guidance and the round are each opened once, as the mean of all clients, which sets none of them apart.
+    assert [clients for clients, *_ in opened] == [60, 60]
+    for _, found, expected in opened:
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-7)
     for name in ("guidance shares", "update shares"):  # Not seeded. By chance, 0.4 is rarer than one in a billion.
         assert max(views[name]["direct"], views[name]["forest"]) < 0.4
+
+
+def test_means_over_few_sampled_clients_leak_and_the_guidance_of_all_does_not():
+    views, guessing = leak(per_round=2, rounds=60)
+    assert views["opened guidance"]["direct"] <= guessing < views["opened means"]["direct"] - 0.1
 
 
 def test_refreshing_reopens_the_leak():

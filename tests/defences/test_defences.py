@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 
-from pyfedpriv import InputError, Task, apply_defence
+from pyfedpriv import InputError, Task, apply_defence, read_update
 from pyfedpriv.defences import Defence, spec
 from pyfedpriv.defences.payload import Payload
 from pyfedpriv.federated.local import Client, train_locally
@@ -172,22 +172,52 @@ def test_a_private_step_is_the_mean_of_clipped_gradients_plus_noise():
         assert noise.std().item() == pytest.approx(sigma * 22 / 6, rel=0.06)
 
 
-def test_dpsgd_moves_each_weight_as_plain_adam_does_in_any_memory_layout():
+@pytest.mark.parametrize("optimiser", ["adam", "sgd"])
+def test_dpsgd_moves_each_weight_as_plain_training_does_in_any_memory_layout(optimiser):
+    """The images are alike, so that clipping only scales their mean gradient and the noise is far below it."""
     pytest.importorskip("opacus")
     torch.manual_seed(0)
-    start, client = nn.Conv2d(6, 8, 3), Client(torch.randn(4, 6, 5, 5) * 30, torch.randn(4, 8, 3, 3))
-    moves = []
-    for defence in (None, "dpsgd:sigma=0.01,clip=30"):
-        task = Task(copy.deepcopy(start).to(memory_format=torch.channels_last), (6, 5, 5), nn.functional.l1_loss)
-        training = Training(algorithm="fedsgd", optimiser="adam", defence=defence)
+    start = nn.Conv2d(6, 8, 3)
+    client, moves = Client(torch.randn(6, 5, 5).repeat(200, 1, 1, 1), torch.randn(8, 3, 3).repeat(200, 1, 1, 1)), []
+    for defence in (None, "dpsgd:sigma=0.01,clip=0.1"):
+        task = Task(copy.deepcopy(start).to(memory_format=torch.channels_last), (6, 5, 5), nn.functional.mse_loss)
+        training = Training(algorithm="fedsgd", optimiser=optimiser, defence=defence)
         train_locally(task, client, training, np.random.default_rng(0))
         moves.append((task.model.weight - start.weight).flatten())
-    assert torch.cosine_similarity(*moves, dim=0) > 0.8
+    assert torch.cosine_similarity(*moves, dim=0) > 0.995
 
 
-def test_a_state_that_was_not_copied_is_refused(round):
-    with pytest.raises(InputError, match="copy the first"):
-        apply_defence("local-bn", round[0], round[2], round[2])
+@pytest.mark.parametrize("form", [dict, lambda state: [value.numpy() for value in state.values()]])
+def test_what_read_update_refuses_is_refused_in_the_same_words(round, form):
+    model, before, after = round
+    for states, saying in (((after, after), "copy the first"), ((after, before), "look swapped")):
+        states = [form(state | {"1.num_batches_tracked": state["1.num_batches_tracked"] + 5}) for state in states]
+        with pytest.raises(InputError, match=saying) as reading:
+            read_update(model, *states)
+        with pytest.raises(InputError) as defending:
+            apply_defence("local-bn", model, *states)
+        assert str(defending.value) == str(reading.value)
+
+
+def test_files_and_lists_are_defended_as_state_dicts_are(round, tmp_path):
+    model, *states = round
+    expected, paths = apply_defence("local-bn+topk:keep=0.1", *round), [tmp_path / "0.pt", str(tmp_path / "1.pt")]
+    for state, path in zip(states, paths, strict=True):
+        torch.save({f"module.{name}": value for name, value in state.items()}, path)
+    for weights in (paths, [[value.numpy() for value in state.values()] for state in states]):
+        sent = apply_defence("local-bn+topk:keep=0.1", model, *weights)
+        torch.testing.assert_close(sent, expected, rtol=0, atol=0)
+        assert list(sent) == list(model.state_dict())
+
+
+def test_statistics_that_before_lacks_never_come_from_the_trained_model(round):
+    model, before, after = round
+    weights = [{name: value for name, value in state.items() if name not in STATISTICS} for state in (before, after)]
+    assert apply_defence("local-bn", model, *weights).keys() == weights[1].keys()
+    with pytest.raises(InputError, match=r"before lacks 1\.running_mean"):
+        apply_defence("local-bn", model, weights[0], after)
+    with pytest.raises(InputError, match="would overflow"):
+        apply_defence("noise:sigma=1e6", model, before, {name: value.half() for name, value in after.items()})
 
 
 @pytest.fixture
@@ -215,6 +245,7 @@ def test_epsilon_is_opacus_s_for_the_steps_really_taken(cli, train, monkeypatch)
     privacy = json.loads(Path("out/result.json").read_text())["privacy"]
     assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9)
     assert "does not hide which class a client holds" in done.stdout
+    assert all("noise follows --seed" in text for text in (done.stdout, privacy["protects"]))
 
 
 def test_dpsgd_refuses_batchnorm_with_the_way_out(cli, train):

@@ -76,3 +76,10 @@ def test_when_nothing_can_be_recommended(control, other, verdict, saying):
     result = advise([point("none", *control), point("other", *other)], 0.05)
     assert (verdicts(result)["other"], result["recommended"]) == (verdict, None)
     assert saying in result["summary"]
+
+
+def test_a_model_barely_better_than_marking_every_pixel_has_learnt_nothing_and_cannot_be_ruined():
+    points = [point("none", 0.374, 1.0), point("a", 0.370, 0.5), point("b", 0.372, 0.5), point("c", 0.369, 0.5)]
+    result = advise([each | {"trivial_dice": 0.370} for each in points], 0.05)
+    assert "learnt nothing yet" in result["summary"] and "0.374" in result["action"]
+    assert result["recommended"] is None and not any(row["ruins_model"] for row in result["defences"])

@@ -18,6 +18,7 @@ from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.defending.ladder import ladder
 from pyfedpriv.experiments.defending.roles import assign_roles
+from pyfedpriv.experiments.defending.trials import Trials
 from pyfedpriv.experiments.layers import as_noise, train_clients
 from pyfedpriv.federated.runs import Run
 from pyfedpriv.federated.simulation import split_classes
@@ -167,3 +168,43 @@ def test_defend_resumes_and_writes_its_page(cli, folders, monkeypatch):
     page = Path("out/report.html").read_text()
     assert "&lt;b&gt;metal" in page and "<b>metal" not in page and " safe " not in page + done.stdout
     cli.fails(*command, "--defence", "topk:keep=0.5", saying="holds the result for other settings")
+
+
+TINY = """
+from torch import nn
+def build():
+    return nn.Sequential(nn.Conv2d(1, 3, 3, padding=1), nn.ReLU(), nn.Conv2d(3, 1, 3, padding=1))
+"""
+
+
+@pytest.fixture
+def defend(cli, folders, monkeypatch):
+    Path("model.py").write_text(TINY)
+    monkeypatch.setattr(executors, "Local", lambda *_: InProcess(interrupt_at=None))
+    return "defend", "--priors=cells", "--model=model.py:build", "--images=10", "--epochs=1", "--pool=1", "--out=out"
+
+
+def test_a_real_trial_ends_as_held_and_one_entry_of_a_tiny_model_gets_a_verdict(cli, defend):
+    cli(*defend, "--rounds=2", "--trials=200", "--defence=noise:sigma=0.05,clip=1e-5", "--defence=topk:keep=0.0005")
+    control, noise, sparse = result("out")["defences"]
+    assert (control["verdict"], noise["verdict"], noise["trials"]) == ("leaks", "held", 200)
+    assert (sparse["bytes"], sparse["verdict"]) == (8, "leaks")
+
+
+def test_scores_that_are_not_numbers_are_a_failure(cli, defend, monkeypatch):
+    monkeypatch.setattr(Trials, "_likelihoods", lambda *_: np.full(2, np.nan))
+    saying = "Under topk:keep=0.5: The adapted attack gave a score that is not finite"
+    cli.fails(*defend, "--rounds=1", "--trials=8", "--defence=topk:keep=0.5", saying=saying, code=1)
+    assert not Path("out/result.json").exists()
+
+
+@pytest.mark.parametrize(("wrong", "warned"), [(1, False), (7, True)])
+def test_the_page_and_the_terminal_count_wrong_classes(cli, tmp_path, wrong, warned):
+    shutil.copytree(Path(__file__).parents[1] / "promises" / "format-1", tmp_path, dirs_exist_ok=True)
+    point = Path("defend/points", result("defend")["points"][1])
+    counts = {"verdicts": {"audits": 27, "right": 0, "wrong": wrong}}
+    (point / "result.json").write_text(json.dumps(result(point) | counts))
+    flags = "--priors=tiles --defence=topk:keep=0.5 --width=2 --depth=1 --rounds=1 --trials=8 --pool=1 --out=defend"
+    for text in (cli("defend", *flags.split()).output, Path("defend/report.html").read_text()):
+        assert f"{wrong} of 27" in text
+        assert ("(and the right one in 0). That is above 5%" in text) == warned

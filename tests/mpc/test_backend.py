@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +21,9 @@ from pyfedpriv.federated import fleet
 from pyfedpriv.mpc.backends import secure_mean
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.spdz import program as programs
+from pyfedpriv.mpc.spdz import workspace as workspaces
 from pyfedpriv.mpc.spdz.backend import Running
-from pyfedpriv.mpc.spdz.parties import check_host
+from pyfedpriv.mpc.spdz.parties import Parties, check_host
 from pyfedpriv.mpc.spdz.program import Program
 from pyfedpriv.mpc.spdz.session import give_input, linked
 from pyfedpriv.mpc.spdz.workspace import temporary_workspace
@@ -85,6 +87,25 @@ def test_the_parties_refuse_a_mean_of_too_few(start):
         running.add(client, VALUES)
     with pytest.raises(ComputationError, match="refused: a mean needs at least 3 clients"), running.explaining():
         running.controller.open(4)
+    # A server of a deployment has only its own party's log.
+    assert all("refused: a mean needs" in log.read_text() for log in running.parties.logs.values())
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["timed out while waiting for client", "Timed out waiting for peer. See", "cannot connect from a to b:1 after 9"],
+)
+def test_the_wait_that_is_compiled_in_is_told_apart_from_our_timeout(tmp_path, said):
+    (log := tmp_path / "log").write_text(f"{said}\nended with status 1\n")
+    assert "for 60 s. timeout cannot raise that" in Parties.cause(SimpleNamespace(logs={1: log}))
+
+
+def test_a_compiler_that_hangs_is_a_failure_with_its_cause(tmp_path, monkeypatch):
+    (tmp_path / "compile.py").write_text("import time\ntime.sleep(60)")
+    monkeypatch.setattr(workspaces, "_COMPILE_SECONDS", 0.05)
+    monkeypatch.setattr(workspaces, "free_ports", range)
+    with pytest.raises(ComputationError, match=r"did not compile our program within 0\.05 s"):
+        workspaces.Workspace(tmp_path, tmp_path / "work").compile(Program.fitting(Secure(), 4))
 
 
 def test_an_opened_sum_cannot_be_opened_with_one_more(start):

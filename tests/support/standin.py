@@ -25,8 +25,10 @@ def install(home, binaries):
 
 
 def refuse(condition, reason):
+    """As in MP-SPDZ, only party 0 prints, unless -OF is a dot."""
     if condition:
-        sys.exit(f"refused: {reason}")
+        prints = sys.argv[2] == "0" or ("-OF", ".") in zip(sys.argv, sys.argv[1:], strict=False)
+        sys.exit(f"refused: {reason}" if prints else "Crash requested by program")
 
 
 def dial(port):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 
-import numpy as np
 import torch
 
 from ...core.progress import Progress, silent
@@ -18,7 +17,7 @@ from ...defences.payload import Payload
 from ...settings import Attack
 from .bank import Bank, simulate, sketch
 from .calibration import Calibrated, Estimate, Reading, calibrate, pooled
-from .constants import ENTRIES, FOLDS, GOOD_FIT, WIDE_ENTRIES
+from .constants import BATCH, ENTRIES, FOLDS, GOOD_FIT, WIDE_ENTRIES
 from .probe import Effects, Probe
 from .regression import Regression, as_adam_moves, looks_like_adam
 from .search import search, starts
@@ -127,10 +126,20 @@ class Unmixer:
         return looks_like_adam(self.probe.read(update).weights, gradients, self._defended)
 
     def distance(self, update: Update) -> float:
-        """How far the client moved the weights, over their length. A defence's noise is taken out, with a margin."""
-        change, noise = self.probe.read(update).weights, self._noise(update)
-        square = float(change.double().square().sum() - (1.05 * noise[1].weights.sum() if noise else 0))
-        return float(np.sqrt(max(0.0, square)) / self.probe.start.norm().clamp_min(1e-30))
+        """How far the client moved the layers' weights, over their length.
+
+        A defence's noise is taken out, with a margin. That can take out the move too, which is at least as long as its
+        part along a simulated gradient.
+        """
+        kept = self.probe.in_layers
+        change = self.probe.read(update).weights[kept].double()
+        square = float(change.square().sum())
+        if self._defended:
+            added = self.probe.sampled(self._payload.variance(update, added=True)).weights[kept]
+            rows = torch.cat([self._sketch(start).effects.weights[:, kept] for start in starts(self._labels)])
+            along = torch.nn.functional.normalize(rows.unflatten(0, (-1, BATCH)).mean(1)).double() @ change
+            square = max(square - 1.05 * float(added.sum()), float(along.square().max()))
+        return square**0.5 / max(float(self.probe.start[kept].double().norm()), 1e-30)
 
     def fit(self, update: Update) -> tuple[Fitted, bool]:
         """The client that explains the update best, and whether the update's negative is explained better still."""

@@ -8,6 +8,8 @@ FORMAT = 1
 HELD_BELOW = 0.65
 LEAKS_ABOVE = 0.55
 _SAME_DICE = 0.01
+_LEARNT = 0.1  # Of the way from marking every pixel to a Dice of 1. Short of that, Dice scores differ by chance.
+_MOST_WRONG = 0.05  # Of the audits: the rate of false alarms that verdicts are calibrated for.
 
 MEANINGS = {
     "held": f"The 95% upper bound on every attack's AUC is below {HELD_BELOW}, and the undefended control leaked. "
@@ -25,9 +27,29 @@ def _bounded(point: dict[str, Any]) -> bool:
     return bool(point["attacks"]) and all(attack["high"] < HELD_BELOW for attack in point["attacks"].values())
 
 
+def _has_learnt(control: dict[str, Any]) -> bool:
+    return control["dice"] > control["trivial_dice"] + _LEARNT * (1 - control["trivial_dice"])
+
+
 def least_dice(control: dict[str, Any], dice_loss: float) -> float:
-    """The Dice score below which a defence has ruined the model."""
-    return max(control["dice"] - dice_loss, control["trivial_dice"] * (control["dice"] > control["trivial_dice"]))
+    """The Dice score below which a defence has ruined the model. One that has learnt nothing cannot be ruined."""
+    return max(control["dice"] - dice_loss, control["trivial_dice"]) if _has_learnt(control) else 0.0
+
+
+def _false_alarms(rows: list[dict[str, Any]]) -> list[str]:
+    """A warning if, under any defence, the adapted attack named a wrong class more often than it should."""
+    counts = {row["defence"]: row["verdicts"] for row in rows if row.get("verdicts")}
+    cases = [
+        f"{own['wrong']} of {own['audits']} audits under {defence} (and the right one in {own['right']})"
+        for defence, own in counts.items()
+        if own["wrong"] > _MOST_WRONG * own["audits"]
+    ]
+    text = (
+        f"The adapted attack named a wrong class in {'; '.join(cases)}. That is above {_MOST_WRONG:.0%}, so do not "
+        "trust the classes that it names, and a better informed observer may beat its AUCs. The priors may be unlike "
+        "the clients' images: give real pairs as priors."
+    )
+    return [text] if cases else []
 
 
 def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) -> dict[str, Any]:
@@ -47,9 +69,12 @@ def advise(points: list[dict[str, Any]], dice_loss: float) -> dict[str, Any]:
     rows = [_judged(point, control, dice_loss) for point in points]
     held = [row for row in rows if row["verdict"] == "held"]
     usable, best = [row for row in held if not row["ruins_model"]], None
-    if control["dice"] <= control["trivial_dice"]:
-        summary = "No recommendation: even undefended, the model has not learnt to segment."
-        action = "Train for more rounds, or start from trained weights, and run this again."
+    if not _has_learnt(control):
+        summary = "No recommendation: the model has learnt nothing yet. Even undefended, it has not learnt to segment."
+        action = (
+            f"Its Dice is {control['dice']:.3f}, and marking every pixel gives {control['trivial_dice']:.3f}. Train "
+            "for more rounds, or start from trained weights, and run this again."
+        )
     elif not _leaks(control) or _bounded(control):
         summary = "No recommendation: the attacks did not succeed even without a defence, so no defence was tested."
         action = "That is no sign of safety. Check that the priors are like the clients' images, or run more trials."
@@ -81,4 +106,5 @@ def advise(points: list[dict[str, Any]], dice_loss: float) -> dict[str, Any]:
         "action": action,
         "recommended": best and best["defence"],
         "defences": rows,
+        "warnings": _false_alarms(rows),
     }

@@ -16,7 +16,7 @@ from ...federated.loop import Federation
 from ...federated.simulation import fresh_client, simulate
 from ...settings import Simulation, Trial
 from .roles import Roles
-from .trials import Trials
+from .trials import BrokenScoreError, Trials
 
 FORMAT = 1
 
@@ -60,7 +60,7 @@ def try_defence(
             result |= {"privacy": trained.privacy} | _quality(federation, roles, simulation, device)
             return result | Trials(federation, roles, settings, device).run()
     except ComputationError as error:
-        if not simulation.training.defence:
+        if not simulation.training.defence or isinstance(error, BrokenScoreError):
             raise
         return result | {"diverged": str(error)}
     except (InputError, torch.linalg.LinAlgError):

@@ -37,6 +37,10 @@ class _Subject:
     updates: list[Update]
 
 
+class BrokenScoreError(ComputationError):
+    """An attack failed, which says nothing about the defence."""
+
+
 class _Scores:
     """For each attack and class: whether each trial held that class, and its score."""
 
@@ -45,7 +49,7 @@ class _Scores:
 
     def add(self, attack: str, label: str, member: bool, score: float) -> None:
         if not np.isfinite(score):  # It would tie with every other, and the defence would seem to hold.
-            raise ComputationError(f"The {attack} attack gave a score that is not finite.")
+            raise BrokenScoreError(f"The {attack} attack gave a score that is not finite. Try a weaker setting.")
         self._pairs[attack, label].append((member, score))
 
     def aucs(self) -> dict[str, Auc]:

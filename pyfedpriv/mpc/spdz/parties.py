@@ -18,13 +18,15 @@ from .workspace import Workspace, find_installation
 
 # The namespace of processes takes the parties along, however the warden ends.
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+_FIXED_WAIT = "for 60 s. timeout cannot raise that: rebuild MP-SPDZ with a higher CONNECTION_TIMEOUT"
 _CAUSES = {
     r"refused: (.*)": r"refused: \1",
     r"hash mismatch|MacCheck Failure": "found that a share was changed",
     r"program differs": "runs another program than its peers: use the same configuration and MP-SPDZ on every server",
     r"Address already in use": "found its port in use",
     r"handshake with (\w+) failed": r"could not shake hands with \1: a certificate is wrong",
-    r"timed out while waiting for client": "waited in vain for a client",
+    r"timed out while waiting for client": f"waited in vain for a client {_FIXED_WAIT}",
+    r"Timed out waiting for peer|cannot connect from": f"waited in vain for another party {_FIXED_WAIT}",
     r"ended with status -(\d+)": r"was killed by signal \1",
     r"End of file|Connection reset|Broken pipe|stream truncated|encountered a problem": (
         "lost its connection to a client or another party"

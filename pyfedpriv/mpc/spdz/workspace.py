@@ -69,8 +69,9 @@ class Workspace:
 
     def command(self, program: Program, party: int) -> list[str]:
         protocol = PROTOCOLS[program.protocol]
+        flags = ["-v", "-o", "no_memory_output", "-OF", "."]  # Without -OF, only party 0 prints why it refused.
         # The additive protocols neither know their number nor encrypt unless told.
-        flags = ["-v", "-o", "no_memory_output", *([] if protocol.replicated else ["-N", "3", "-e"])]
+        flags += [] if protocol.replicated else ["-N", "3", "-e"]
         return [str(self.home / protocol.binary), "-p", str(party), "-ip", "hosts", *flags, self.compile(program)]
 
     def compile(self, program: Program) -> str:
@@ -78,7 +79,15 @@ class Workspace:
         if program not in self._compiled:
             words = [SOURCE.stem, *map(str, program.arguments().values())]
             command = [sys.executable, "-B", str(self.home / "compile.py"), "-R", "64", *words]
-            done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=_COMPILE_SECONDS)
+            try:
+                done = subprocess.run(
+                    command, cwd=self.folder, capture_output=True, text=True, timeout=_COMPILE_SECONDS
+                )
+            except subprocess.TimeoutExpired as error:
+                raise ComputationError(
+                    f"MP-SPDZ in {self.home} did not compile our program within {_COMPILE_SECONDS:g} s. It needs a few "
+                    "seconds: check that this host is not overloaded, and that its compile.py runs."
+                ) from error
             if done.returncode:
                 said = (done.stderr.strip() or "no message").splitlines()[-1]
                 raise ComputationError(f"MP-SPDZ in {self.home} did not compile our program ({said}). Update it.")

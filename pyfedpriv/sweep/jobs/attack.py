@@ -1,4 +1,4 @@
-"""`job = "attack"`: the attack, on a simulated federation or on a run folder."""
+"""`job = "attack"`: the attack, on a simulated federation, a run folder or two checkpoints."""
 
 import dataclasses
 from pathlib import Path
@@ -10,18 +10,21 @@ import torch
 from torch import nn
 
 from ...attacks.unmixing.requirements import check_priors
-from ...audit.observed import Observed, attack_observed, from_run
+from ...audit.observed import Observed, attack_observed, from_checkpoints, from_run
+from ...audit.observer import check_pooling
 from ...audit.result import Result
 from ...core.errors import InputError
+from ...core.release import release
 from ...core.seeds import digest
 from ...core.task import Task
-from ...core.update import Update
+from ...core.update import Update, checkpoint_bytes
 from ...data.candidates import Priors, Tiles, highest_label
 from ...data.masks import read_priors
 from ...data.tiles import cells_bytes
 from ...defences import Defence
 from ...experiments.layers import as_noise, attack_client, check_client, train_clients
 from ...federated.local import check_beside_recipe
+from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
 from ...models.checking import check_segmenter
@@ -29,14 +32,16 @@ from ...models.recipe_check import check_recipe
 from ...models.tasks import task_for
 from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
-from ...settings.conflicts import refuse_replaced, refuse_unused
+from ...settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
 from ...settings.interface import names_code
 from .base import PACKED, Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"
+_SOURCES = ("run", "before", "after", "difference", "gradient")
+_OF_A_RUN = {"round": 1, "pool": 1, "participant": 0}  # With the least value of each.
 
 
-def read_priors_input(folder: Path, size: int | None) -> Input:
+def read_priors_input(folder: Path, size: int | tuple[int, ...] | None) -> Input:
     priors = read_priors(folder, size)
     parts = [digest(name, masks.names, *masks.arrays()) for name, masks in priors.items()]
     return Input(
@@ -44,11 +49,11 @@ def read_priors_input(folder: Path, size: int | None) -> Input:
     )
 
 
-def _run_input(observed: Observed, model: nn.Module | None, priors: Priors) -> Input:
+def _observed_input(observed: Observed, model: nn.Module | None, priors: Priors) -> Input:
     check_segmenter(observed.task(model, priors), highest_label(priors.values()))
     update, interface = observed.update, observed.interface.flat()
     stored = {name: value for name, value in interface.items() if value is not None and not names_code(value)}
-    tensors = safetensors.torch.save(update.before), safetensors.torch.save(update.sent)
+    tensors = [checkpoint_bytes(state) for each in (update, *observed.earlier) for state in (each.before, each.sent)]
     return Input(observed, digest((observed.network, stored, observed.held), update.round, update.defence, *tensors))
 
 
@@ -87,25 +92,36 @@ def _client(value: Any, classes: list[str]) -> int:
 
 class AttackJob(Job):
     defaults = (
-        Experiment().flat() | dict.fromkeys(["priors", "model", "preset", "run", "round", "control"]) | {"client": 0}
+        Experiment().flat()
+        | dict.fromkeys(["priors", "model", "preset", "control", *_SOURCES, *_OF_A_RUN])
+        | {"client": 0}
     )
     headlines = ("auc", "accuracy", "member_dice", "other_dice", "held_share", "right", "wrong")
+    rates = ("right", "wrong")
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
-        refuse_unused(given, values["model"], values["run"])
+        for name, least in _OF_A_RUN.items():
+            if values[name] is not None and (type(values[name]) is not int or values[name] < least):
+                raise InputError(f"{name} must be a whole number from {least}, not {values[name]!r}.")
+        refuse_sources([name for name, value in given.items() if value is not None])
+        real = values["run"] is not None or values["before"] is not None
+        refuse_unused(given, values["model"], real)
         refuse_replaced(given)
-        size = values["size"] if values["run"] else settings.simulation.size  # A preset's is for its simulation.
-        inputs = {"priors": reader.read("priors", values["priors"], read_priors_input, size)}
+        size = pieces = values["size"] if real else settings.simulation.size  # A preset's is for its simulation.
+        if values["run"] is not None and size is None:
+            folder = reader.path("run", values["run"])
+            pieces = reader.once(("shape", folder), lambda: Run(folder).mask_shape)
+        inputs = {"priors": reader.read("priors", values["priors"], read_priors_input, pieces)}
         inputs |= reader.packed(values, "model", *PACKED)
         priors, model = inputs["priors"].content, None
         if "model" in inputs:
             model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
-        check_priors(priors, settings, simulated=values["run"] is None)
-        if values["run"] is not None:
-            return self._plan_on_run(values | settings.attack_alone().flat(), inputs, model, reader)
+        check_priors(priors, settings, simulated=not real)
+        if real:
+            return self._plan_on_update(values | settings.attack_alone().flat(), settings, inputs, model, reader)
         if values["round"] is not None:
             raise InputError("round picks an update of a run. A simulation is attacked after its last: set rounds.")
         values |= settings.flat() | {"client": _client(values["client"], list(priors))}
@@ -120,35 +136,46 @@ class AttackJob(Job):
         )
         return Plan(values, inputs, [*Simulation().flat(), "priors", "model", "seed"], notes)
 
-    def _plan_on_run(
-        self, values: dict[str, Any], inputs: dict[str, Input], model: nn.Module | None, reader: Reader
-    ) -> Plan:
-        folder, client, round = reader.path("run", values["run"]), _client(values["client"], []), values["round"]
-        if round is not None and type(round) is not int:
-            raise InputError(f"round must be a whole number, not {round!r}.")
+    def _plan_on_update(
+        self, values: dict[str, Any], settings: Experiment, inputs: dict[str, Input], model: nn.Module | None,
+        reader: Reader,
+    ) -> Plan:  # fmt: skip
         priors, interface = _resized(inputs["priors"].content, values["size"]), reader.interface(values)
-        observed = reader.once(
-            (folder, client, round, id(model), inputs["priors"].digest, values["size"], interface),
-            lambda: _run_input(next(from_run(folder, model, priors, interface, [client], round)), model, priors),
-        )
+        paths = {name: reader.path(name, values[name]) for name in _SOURCES if values[name] is not None}
+        client, round, pool, participant = _client(values["client"], []), *(values[name] for name in _OF_A_RUN)
+
+        def read() -> Input:
+            if "run" in paths:
+                picks = [client], round, pool or 1, participant, values["defence"]
+                observed = next(from_run(paths["run"], model, priors, interface, *picks))
+            else:
+                assert model is not None
+                observed = from_checkpoints(model, settings.updated(interface.flat()), **paths)
+            return _observed_input(dataclasses.replace(observed, earlier=list(observed.earlier)), model, priors)
+
+        about = (*paths.items(), client, round, pool, participant, values["defence"], id(model), interface)
+        rate = "gradient" in paths and values["assumed_rate"]
+        observed = reader.once((*about, rate, inputs["priors"].digest, values["size"]), read)
+        if observed.content.earlier:
+            check_pooling(settings, observed.content.update)
         notes = interface.train and reader.once(
             ("recipe", observed.digest, id(model), interface, values["client_size"]),
             lambda: _check_on_run(observed.content, model, priors, values["client_size"]),
         )
-        return Plan(values, inputs | {"run": observed}, notes=notes or ())
+        # The update's digest stands for its files, wherever they lie.
+        return Plan(values, inputs | dict.fromkeys(paths, observed), notes=notes or ())
 
     def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
         model = load_model(inputs["model"], values["seed"]) if "model" in inputs else None
         settings = Simulation().updated(with_code(values, inputs))
         _, updates = train_clients(inputs["priors"], settings, model=model, seed=values["seed"], device=device)
         states = {_BEFORE: updates[0].before} | {str(client): u.sent for u in updates for client in u.clients}
-        return safetensors.torch.save(
-            {
-                f"{who}/{name}": value.cpu().contiguous().clone()
-                for who, state in states.items()
-                for name, value in state.items()
-            }
-        )
+        tensors = {
+            f"{who}/{name}": value.cpu().contiguous().clone()
+            for who, state in states.items()
+            for name, value in state.items()
+        }
+        return safetensors.torch.save(tensors, {"release": release()})
 
     def run(
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
@@ -166,7 +193,7 @@ class AttackJob(Job):
         settings = Experiment().updated(with_code(values, inputs))
         priors, seed, client = _resized(inputs["priors"], values["size"]), values["seed"], values["client"]
         if shared is None:
-            observed: Observed = inputs["run"]
+            observed: Observed = inputs["run" if "run" in inputs else "before"]
             interface = observed.interface.updated(with_code({}, inputs))
         else:
             tensors = safetensors.torch.load(shared)
@@ -180,8 +207,11 @@ class AttackJob(Job):
             interface = settings.simulation.interface
             observed = Observed(update, interface, settings.simulation.network)
         model = load_model(inputs["model"], seed) if "model" in inputs else None
-        update = as_noise(observed.update, seed) if values["control"] else observed.update
-        observed = dataclasses.replace(observed, update=update, interface=interface)
+        update, *earlier = (
+            as_noise(each, seed + back) if values["control"] else each
+            for back, each in enumerate((observed.update, *observed.earlier))
+        )
+        observed = dataclasses.replace(observed, update=update, earlier=earlier, interface=interface)
         if shared is None:
             return next(attack_observed([observed], model, priors, settings.attack_alone(), seed=seed, device=device))
         return attack_client(observed.task(model, priors), update, inputs["priors"], settings, seed=seed, device=device)
@@ -198,3 +228,12 @@ class AttackJob(Job):
         shares = [classes[name]["share"] for name in held or []]
         figures["held_share"] = sum(shares) if shares and None not in shares else None
         return figures | {"iterations": result["iterations"]}
+
+    def details(self, result: dict[str, Any]) -> dict[str, float | str | None]:
+        """What was found of each class, which needs no truth."""
+        return {
+            f"{column}:{name}": found[column]
+            for name, found in result["classes"].items()
+            for column in ("verdict", "share", "score")
+            if found[column] is not None
+        }

@@ -102,6 +102,8 @@ class Job:
     """Every key that a sweep file may set."""
     headlines: tuple[str, ...]
     """The figures to print and plot."""
+    rates: tuple[str, ...] = ()
+    """The figures that are 0 or 1 for each point. Over seeds they are counted."""
 
     def __init_subclass__(cls) -> None:
         cls.defaults = cls.defaults | {other: None for other, ours in SPELLINGS.items() if ours in cls.defaults}
@@ -116,6 +118,7 @@ class Job:
         raise NotImplementedError
 
     def share(self, values: dict[str, Any], inputs: dict[str, Any], device: torch.device) -> bytes:
+        """The work that points have in common, as a safetensors file whose metadata name the `release`."""
         raise NotImplementedError
 
     def run(
@@ -130,3 +133,7 @@ class Job:
     def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
         """The numbers of one `result.json` that go in the tables."""
         raise NotImplementedError
+
+    def details(self, result: dict[str, Any]) -> dict[str, float | str | None]:
+        """Further columns, which the points that release 0.1.0 stored do not get."""
+        return {}

@@ -100,3 +100,7 @@ class DefendJob(Job):
         for row in result["by_clients"] or []:
             aucs |= {f"{name}_of_{row['clients']}": found["auc"] for name, found in row["attacks"].items()}
         return {name: result[name] for name in ("dice", "round_seconds", "bytes", "trials")} | aucs
+
+    def details(self, result: dict[str, Any]) -> dict[str, float | str | None]:
+        counts = result["verdicts"] or {}
+        return {"audits": counts.get("audits")} | {f"{name}_audits": counts.get(name) for name in ("right", "wrong")}

@@ -1,0 +1,52 @@
+"""Which files in a folder an earlier result wrote, so that replacing it removes those and none of the user's.
+
+Each result tells by its own contents, so those of earlier releases do too.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+RESULT, MANIFEST, TRUTH = "result.json", "manifest.json", "truth.json"
+
+# The files beside a `result.json` in which that key is filled in.
+_BESIDE = {
+    "method": ("report.html",),  # attack
+    "priors": ("reconstructions.png", "scores.png"),  # attack, where it inverted any
+    "defences": ("report.html", "trade-off.png"),  # defend
+    "scored_on": ("model.safetensors", "accuracy.png"),  # train
+    "rounds": ("model.safetensors",),  # mpc coordinator. Its record of openings must outlast every training.
+}
+
+
+def _ours(path: Path) -> dict[str, Any]:
+    """The contents of a JSON file of ours. Empty for any other file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) and type(value.get("format")) is int else {}
+
+
+def _of_result(folder: Path) -> set[str]:
+    found = _ours(folder / RESULT)
+    return {RESULT, *(name for key in _BESIDE if found.get(key) for name in _BESIDE[key])} if found else set()
+
+
+def _of_run(folder: Path) -> set[str]:
+    """The truth counts even without a manifest, as it would be taken for the next run's."""
+    found = _ours(folder / MANIFEST)
+    entries = [entry for key in ("updates", "own") if isinstance(found.get(key), list) for entry in found[key]]
+    names = [entry.get(key) for entry in entries if isinstance(entry, dict) for key in ("before", "sent")]
+    weights = {name for name in (*names, found.get("final")) if isinstance(name, str) and name.endswith(".safetensors")}
+    return weights | ({TRUTH} if (folder / TRUTH).exists() else set())
+
+
+def written(folder: Path, marker: str) -> set[Path]:
+    """The files, relative to the folder, of the result or the run that `marker` opens. None lies outside it."""
+    names = _of_run(folder) if marker == MANIFEST else _of_result(folder)
+    for client in folder.glob("client-*") if marker == RESULT else ():  # An attack on several clients.
+        if client.name.removeprefix("client-").isdecimal() and "method" in _ours(client / RESULT):
+            names |= {f"{client.name}/{name}" for name in _of_result(client)}
+    root = folder.resolve()
+    return {Path(name) for name in names if (folder / name).parent.resolve().is_relative_to(root)}

@@ -1,0 +1,98 @@
+"""--force removes exactly what the earlier result wrote, and work that resumes says what older code made."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pyfedpriv.core.outputs import staged
+
+STORED = Path(__file__).parents[1] / "promises" / "format-1"
+ATTACK = "attack --priors=tiles --run=run --out=out --force --method=unmix --batches=3 --replays=0"
+TRAIN = "train --data=data.npz --model=model.py:classifier --algorithm=fedlex --clients=3 --per-round=3 --rounds=3"
+
+
+@pytest.fixture(autouse=True)
+def stored(cli, tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+
+
+def listed(folder):
+    return {path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")}
+
+
+def mine(folder, *names):
+    for name in names:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text("mine")
+    return set(names)
+
+
+def test_attack(cli):
+    one = {"report.html", "result.json"}
+    own = mine("out", "scores.png")
+    cli(*ATTACK.split())
+    assert listed("out") == one | own
+
+    cli(*ATTACK.split(), "--client=0", "--client=1")
+    each = {f"client-{k}/{name}" for k in "01" for name in one}
+    assert listed("out") == {"client-0", "client-1"} | each | own
+    assert Path("out/scores.png").read_text() == "mine"
+
+    own |= mine("out", "client-1/notes.txt")
+    with staged(Path("out"), marker="result.json", force=True) as stage:
+        (stage / "result.json").write_text("{}")
+    assert listed("out") == {"result.json", "client-1"} | own
+
+
+def test_a_result_json_that_is_not_ours_and_not_replaced_stays():
+    own = mine("out", "result.json", "report.html")
+    with staged(Path("out"), marker="result.json", force=True) as stage:
+        new = mine(stage, "client-0/result.json")
+    assert listed("out") == own | new | {"client-0"}
+
+
+def test_simulate_over_a_secure_run_of_more_rounds(cli):
+    simulate = "simulate", "--client=tiles/metal", "--width=2", "--depth=1", "--out=secure", "--force"
+    cli(*simulate, "--client=tiles/diffusion", "--rounds=2", "--keep=2", "--defence=secure")
+    own = mine("secure", "round-0002/notes.safetensors") | {"round-0002"}
+    cli(*simulate, "--rounds=1")
+    new = {"round-0001", *(f"{name}.safetensors" for name in ("final", "round-0001/before", "round-0001/client-0"))}
+    assert listed("secure") == own | new | {"manifest.json", "truth.json"}
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    manifest["updates"][0] |= {"before": "../train/model.safetensors", "sent": f"{tmp_path}/secure/final.safetensors"}
+    Path("run/manifest.json").write_text(json.dumps(manifest))
+    with staged(Path("run"), marker="manifest.json", force=True) as stage:
+        mine(stage, "manifest.json")
+    assert Path("train/model.safetensors").exists() and Path("secure/final.safetensors").exists()
+    assert not Path("run/final.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("folder", "ours", "other"),
+    [("train", ["accuracy.png"], "report.html"), ("audit", ["report.html", "scores.png"], "accuracy.png")],
+)
+def test_another_kind_of_result_takes_the_earlier_one_s_files_along(folder, ours, other):
+    own = mine(folder, *ours, other) - set(ours)
+    with staged(Path(folder), marker="result.json", force=True) as stage:
+        shutil.copy("labels/result.json", stage)
+    assert listed(folder) == own | {"result.json"}
+
+
+def test_a_refused_train_keeps_the_unfinished_one_which_resumes_with_a_warning(cli):
+    cli.fails(*TRAIN.split(), "--out=unfinished", "--force", "--data=nowhere", saying="nowhere")
+    assert "Rounds 1 to 2 were trained by pyfedpriv 0.1.0, and" in cli(*TRAIN.split(), "--out=unfinished").stderr
+    assert "trained by pyfedpriv" in json.loads(Path("unfinished/result.json").read_text())["warnings"][0]
+    shutil.copy(STORED / "unfinished/progress.safetensors", "unfinished")
+    assert "Warning" not in cli(*TRAIN.split(), "--rounds=1", "--out=unfinished", "--force").stderr
+
+
+def test_defend_says_that_it_reuses_older_points(cli):
+    defend = "defend --priors=tiles --defence=topk:keep=0.5 --width=2 --depth=1 --rounds=1 --trials=8 --pool=1"
+    done = cli(*defend.split(), "--out=defend")
+    for text in (done.stderr, Path("defend/report.html").read_text()):
+        assert "2 of 2 points reuse work of an older or other release (0.1.0)" in text

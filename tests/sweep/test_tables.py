@@ -1,0 +1,124 @@
+"""What a sweep's tables say of real updates, of rates, and of points that other code made."""
+
+import csv
+import json
+import shutil
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pyfedpriv.core.release import release
+from pyfedpriv.sweep import executors, store
+from pyfedpriv.sweep.driver import plan_sweep
+from pyfedpriv.sweep.tables import Group, summary_rows
+from pyfedpriv.sweep.worker import carry_out
+
+HEAD = "[settings]\npriors = 'tiles'\nmethod = 'unmix'\nbatches = 3\nreplays = 0\nmodel = 'model.py:segmenter'\n"
+FILES = "before = 'flower/round-0003/before.safetensors'\nafter = 'flower/round-0003/client-1.safetensors'\n"
+
+
+@pytest.fixture(autouse=True)
+def stored(cli, tmp_path, monkeypatch):
+    """What 0.1.0 stored, and points that run in this process."""
+
+    def submit(order, shared, inputs):
+        future = Future()
+        future.set_result(carry_out("cpu", torch.get_num_threads(), order, shared, *(each.content for each in inputs)))
+        return future
+
+    shutil.copytree(Path(__file__).parents[1] / "promises" / "format-1", tmp_path, dirs_exist_ok=True)
+    executor = SimpleNamespace(has_room=lambda: True, submit=submit, close=lambda: None)
+    monkeypatch.setattr(executors, "Local", lambda *_: executor)
+
+
+def rows(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def test_without_the_truth_there_are_verdicts_and_shares(cli, monkeypatch):
+    Path("own.toml").write_text(f"{HEAD}[[cases]]\nrun = 'flower'\nclient = 1\n[[cases]]\nname = 'files'\n{FILES}")
+    done = cli("sweep", "own.toml", "--out=out")
+    recorded, files = rows("out/results.csv")
+    for name, found in json.loads(Path("out/points", files["point"], "result.json").read_text())["classes"].items():
+        for row in (recorded, files):
+            assert (row[f"verdict:{name}"], float(row[f"share:{name}"])) == (found["verdict"], found["share"])
+        assert f"{found['verdict']} 1 of 1" in done.stdout and f"{found['share']:.3f}" in done.stdout
+    assert "auc" not in done.stdout and "Warning" not in done.stderr
+    assert [path.name for path in Path("out").glob("*.png")] == ["share.png"]
+
+    monkeypatch.setattr(store, "release", lambda: "9.0+later")
+    assert (
+        f"2 of 2 points reuse work of an older or other release ({release()})"
+        in cli("sweep", "own.toml", "--out=out").stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("tail", "saying"),
+    [
+        ("before = 'a'", "Give either run, or all of model, before and after"),
+        (FILES + "run = 'flower'", "Give either run"),
+        (FILES + "client = 1", "hold one update"),
+        ("pool = 2", "pool reads a run folder"),
+        ("run = 'flower'\npool = 0", "pool must be a whole number from 1"),
+        ("run = 'flower'\nparticipant = 0", "no secure mean"),
+    ],
+)
+def test_the_keys_of_an_update_are_refused_as_the_flags_are(cli, tail, saying):
+    Path("own.toml").write_text(HEAD + tail)
+    cli.fails("sweep", "own.toml", "--out=out", saying=saying)
+
+
+def test_every_flag_that_picks_an_update_is_a_key(cli):
+    clients = "--client=tiles/metal", "--client=tiles/diffusion"
+    cli(
+        "simulate",
+        *clients,
+        "--model=model.py:segmenter",
+        "--rounds=2",
+        "--keep=2",
+        "--defence=secure+noise",
+        "--out=two",
+    )
+    cases = ["run = 'two'\npool = 2\nparticipant = 0", "run = 'two'", "run = 'flower'\ndefence = 'topk'"]
+    cases += [FILES + "defence = 'topk'", FILES.replace("after", "gradient"), FILES.replace("after", "difference")]
+    Path("own.toml").write_text(HEAD + "".join(f"[[cases]]\n{case}\n" for case in cases))
+    points = plan_sweep(Path("own.toml")).points
+    seen = [(point.plan.inputs.get("run") or point.plan.inputs["before"]).content for point in points]
+    assert len({point.key for point in points}) == 6
+    assert [(each.update.clients, len(each.earlier)) for each in seen[:2]] == [((1,), 1), ((0, 1), 0)]
+    assert [each.update.defence for each in seen[2:4]] == ["topk:keep=0.01"] * 2
+
+
+def test_old_points_are_reused_with_a_warning_and_only_new_ones_get_new_columns(cli):
+    tables = {name: Path("sweep", name).read_text() for name in ("results.csv", "summary.csv")}
+    Path("sweep/auc.png").write_text("mine")
+    assert "1 of 1 points reuse work" in cli("sweep", "sweep.toml", "--out=sweep").stderr
+    assert {name: Path("sweep", name).read_text() for name in tables} == tables
+
+    Path("sweep.toml").write_text(Path("sweep.toml").read_text() + "[[cases]]\n[[cases]]\nreplays = 0\nepochs = 1")
+    done = cli("sweep", "sweep.toml", "--out=sweep")
+    assert "1 of 2 points reuse work" in done.stderr and "0 of 1" in done.stdout
+    old, new = rows("sweep/results.csv")
+    assert (old["verdict:metal"], old["release"], new["release"]) == ("", "", release())
+    assert new["verdict:metal"] in ("present", "undecided")
+
+    Path("sweep.toml").write_text(HEAD + FILES)
+    cli("sweep", "sweep.toml", "--out=sweep")
+    assert sorted(path.name for path in Path("sweep").glob("*.png")) == ["auc.png", "share.png"]
+
+
+def test_a_new_point_on_an_old_federation_counts_as_old():
+    folder = store.Store(Path("sweep"))
+    folder.add("new", {"result.json": b'{"format": 1}'}, "a2757caccaa77b57929b")
+    assert "(0.1.0)" in folder.warnings(["new"])[0]
+
+
+def test_rates_and_verdicts_are_counted():
+    members = [{"right": right, "verdict:a": word, "release": "1"} for right, word in ((1, "present"), (0, "absent"))]
+    (row,) = summary_rows([Group.of({}, members, ["right"])])
+    assert (row["right"], row["right_margin"], row["right_count"]) == (0.5, None, "1 of 2")
+    assert row["verdict:a_count"] == "present 1 of 2, absent 1 of 2"
