@@ -61,7 +61,7 @@ def _hints(path: Path) -> Hints:
     ):
         raise InputError(f"range is {ends!r}. Give the values of black and white, as in range = [0, 4095].")
     if other is not None and (type(other) is not int or not 0 <= other <= limits.LABELS):
-        raise InputError(f"other is {other!r}. Give a label from 0 to {limits.LABELS}.")
+        raise InputError(f"other is {other!r}. Give a label from 0 to {limits.LABELS}, without quotes.")
     return Hints(path, (ends[0], ends[1]) if ends else None, _labels(table) if table.keys() - {"range"} else {}, other)
 
 

@@ -139,6 +139,8 @@ def _label_palettes(files: set[_Contents]) -> frozenset[bytes]:
         return frozenset()
     if len(colours) < len(entries) or (len(palettes) > 1 and len(set(colours.values())) < len(entries)):
         return frozenset()
+    if any(colour == _VOID_COLOUR and index != 255 for index, colour in entries):
+        return frozenset()  # Unused colours were dropped, as when Pillow saves a GIF.
     black_first = colours.get(0) == 0 or not any(any(palette[:3]) for palette in palettes)
     ground_later = any(colour in (0, 255) for index, colour in entries if index)
     return palettes if black_first or 255 in colours or (len(colours) > 2 and not ground_later) else frozenset()
@@ -244,11 +246,12 @@ class _Folder:
             soft = self.lossy or found.soft or (shades.gaps(channels, channels) < 2).sum() > len(channels)
         values = shades.peaks(found) if soft else self.distinct_values(found)
         if values is None:
-            cause = "look like photographs, with no clear labels. Check that they are the masks"
+            cause = "look like photographs, or are too blurred to show clear labels. Check that they are the masks"
             self.refuse(cause, 'labels = [0, "#ff0000"] and other = 0', "labels = [0, 255]")
         void = {_VOID_COLOUR: IGNORED} if _VOID_COLOUR in values and len(values) > 2 else {}
         ordered = in_order({*values, *[0.0] * (len(values) == 1 or legend.painted)} - void.keys())
-        if len(ordered) > 2 or ordered[0] > shades.NEAR * found.unit or legend.painted or void:
+        few_shades = soft and len(found.values) <= limits.LABELS + 1  # They could have been labels.
+        if len(ordered) > 2 or few_shades or ordered[0] > shades.NEAR * found.unit or legend.painted or void:
             ignoring = f", ignore = {values_text(void)}" if void else ""
             self.say(f"{'as paint on grey, ' * legend.painted}with labels = {values_text(ordered)}{ignoring}")
         labels = {value: label for label, value in enumerate(ordered)} | void

@@ -9,6 +9,7 @@ from PIL import Image
 from pyfedpriv import InputError, read_priors
 from pyfedpriv.data.holdings import labelled_alike, read_holding
 from pyfedpriv.data.masks import read_masks, write_masks
+from pyfedpriv.data.synthetic import synthetic_priors
 
 BLACK, BLUE, RED, GREEN, WHITE = (0, 0, 0), (0, 0, 255), (255, 0, 0), (0, 255, 0), (255, 255, 255)
 VOC = np.zeros((256, 3), np.uint8)
@@ -86,6 +87,17 @@ def test_255_beside_small_labels_is_ignored(tmp_path, caplog, name):
     write_masks(masks, tmp_path / "again")
     assert np.array_equal(read_masks(tmp_path / "again").pixels, masks.pixels)
     assert set(np.unique(masks.resized(40).pixels)) == {-1, 0, 1, 2, 3}
+
+
+def test_a_gif_that_dropped_its_unused_colours_keeps_its_outline(tmp_path):
+    assert np.array_equal(
+        read_masks(save(tmp_path, [paletted(OUTLINED[0], VOC)], "gif")).pixels, OUTLINED[:1].view(np.int8)
+    )
+
+
+def test_fine_lines_that_were_blurred_are_no_photograph(tmp_path):
+    pictures = blurred(synthetic_priors(6, 24)["metal"].pixels * np.uint8(255), 0.7)
+    assert np.array_equal(read_masks(save(tmp_path, pictures)).pixels, np.array(pictures) > 127)
 
 
 def test_one_label_with_an_outline_is_no_larger_for_it(tmp_path):
