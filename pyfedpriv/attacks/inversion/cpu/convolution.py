@@ -23,7 +23,7 @@ from .simd import COLUMNS, FLOAT, LANES, ROWS, VECTOR, helper, integers, stagger
 from .winograd import POSITIONS, SPARE, TILE
 
 # Tiles in a block. Each block transforms the filters again, and a larger one falls out of the L2 cache.
-_WINOGRAD_BLOCK, _DIRECT_BLOCK = 64, 128
+_WINOGRAD_BLOCK, _DIRECT_BLOCK = 128, 512
 # Layers that one product sums over. Its filters, 64 channels deep, stay in the L1 cache.
 _DEPTH = 64 // LANES
 # Layers and target planes whose weight gradient is summed at once. Fewer would transform the images more often.
@@ -85,10 +85,13 @@ def _convolve(jobs: Any, share: int, shares: int, spare: int) -> None:
                             direct.copy_square(at, weights, job.backwards)
                         else:
                             winograd.gather_filters(weights, job.backwards, at, filter_stride, spare)
+                upcoming = (start + depth, plane) if start + depth < layers else (0, plane + columns)
                 for position in range(positions):
                     left = tiles + (start // depth * positions + position) * tile_stride
                     right, result = filters + position * filter_stride, sums + position * sum_stride
-                    for _ in range(count // ROWS):
+                    for group in range(count // ROWS):
+                        for k in range(group, 0 if job.reads else depth, count // ROWS):
+                            winograd.prefetch_filters(job, upcoming[0] + k, upcoming[1], columns, position)
                         sum_over_lanes(columns, result, count * VECTOR, left, right, depth * SQUARE, panels, start > 0)
                         left, result = left + depth * PANEL, result + PANEL
             for column in range(columns):
@@ -123,7 +126,7 @@ def _weight_gradient(jobs: Any, share: int, shares: int, spare: int) -> None:
         begin, end = own_range(job.target_planes, part % splits, splits)
         for first in range(0, job.tiles, job.block):
             count = min(job.block, job.tiles - first)
-            run = count * VECTOR
+            run, last = count * VECTOR, first + count == job.tiles
             for k in range(stop - start):
                 _gather_layer(job, start + k, first, count, tiles + k * run, PANEL, tile_stride, spare)
             plane = begin
@@ -142,8 +145,10 @@ def _weight_gradient(jobs: Any, share: int, shares: int, spare: int) -> None:
                     for channel in range(0, (stop - start) * LANES, ROWS):
                         left = tiles + position * tile_stride + channel // LANES * run + channel % LANES * FLOAT
                         result = own + position * sum_stride + channel * VECTOR
+                        if last and not job.reads and channel % LANES == 0:
+                            winograd.prefetch_filters(job, start + channel // LANES, plane, columns, position)
                         sum_over_vectors(columns, result, plane_stride, left, right, run, count // ROWS, first > 0)
-                for column in range(columns if first + count == job.tiles else 0):
+                for column in range(columns if last else 0):
                     for k in range(stop - start):
                         at, weights = own + column * plane_stride + k * SQUARE, _weights(job, start + k, plane + column)
                         if job.reads:

@@ -13,7 +13,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import codegen
+from numba.core import cgutils, codegen
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
@@ -112,6 +112,15 @@ def load(builder: Any, address: Any, offset: Any = 0) -> Any:
 @operation(types.void(INTEGER, _VECTOR))
 def store(builder: Any, address: Any, vector: Any, offset: Any = 0) -> None:
     builder.store(vector, pointer(builder, address, IR_VECTOR, offset), align=FLOAT)
+
+
+@operation(types.void(INTEGER))
+def prefetch(builder: Any, address: Any) -> None:
+    """Start fetching a cache line. The address need not be valid."""
+    line, flag = pointer(builder, address, ir.IntType(8)), ir.IntType(32)
+    signature = ir.FunctionType(ir.VoidType(), [line.type, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [line, flag(0), flag(3), flag(1)])  # For reading, into every level, and data.
 
 
 @operation(types.void(INTEGER, _VECTOR))

@@ -17,6 +17,7 @@ from numba import types
 
 from .convolution_job import SQUARE, Job, output_of, write
 from .simd import (
+    CACHE_LINE,
     INTEGER,
     IR_VECTOR,
     LANES,
@@ -26,6 +27,7 @@ from .simd import (
     helper,
     load,
     operation,
+    prefetch,
     store,
     transpose,
 )
@@ -33,6 +35,7 @@ from .simd import (
 TILE, WINDOW, POSITIONS = 4, 6, 36
 SPARE = max(POSITIONS * VECTOR, 9 * SQUARE)
 """Bytes of scratch memory that the functions below need at `spare`."""
+_PART = 9 * SQUARE // POSITIONS
 
 # The polynomials are evaluated at 0, +-a, +-b and infinity. These round less than the usual 1 and 2, which matters
 # to a finite difference.
@@ -87,6 +90,30 @@ def _transform(matrix: np.ndarray, transposed: bool = False) -> Any:
     return transform
 
 
+@helper
+def _prefetch_positions(target: int, stride: int) -> None:
+    """A transform writes to more places than the CPU foresees, and would wait for each cache line in turn."""
+    if target % CACHE_LINE == 0:
+        for position in range(POSITIONS):
+            prefetch(target + position * stride)
+
+
+@helper
+def _prefetch_tile(first: int, pitch: int) -> None:
+    for y in range(TILE):
+        for at in range(0, TILE * VECTOR, CACHE_LINE):
+            prefetch(first + y * pitch + at)
+
+
+@helper
+def prefetch_filters(job: Job, layer: int, plane: int, planes: int, position: int) -> None:
+    """At each position of a product, fetch one part of the filters that are read or written after it."""
+    for column in range(plane, plane + planes):
+        first = job.weights + layer * job.source_stride + column * job.target_stride + position * _PART
+        for at in range(0, _PART, CACHE_LINE):
+            prefetch(first + at)
+
+
 def _gatherer(matrix: np.ndarray) -> Any:
     size, transform = matrix.shape[1], _transform(matrix)
 
@@ -102,6 +129,7 @@ def _gatherer(matrix: np.ndarray) -> Any:
         for tile in range(count):
             top, left = row * TILE - margin, column * TILE - margin
             window, pitch = plane + (top * width + left) * VECTOR, width * VECTOR
+            _prefetch_tile(window + size * pitch, pitch)  # What the next row of tiles adds.
             if top < 0 or left < 0 or top + size > height or left + size > width:
                 for y in range(size):
                     for x in range(size):
@@ -110,6 +138,7 @@ def _gatherer(matrix: np.ndarray) -> Any:
                         store(spare + (y * size + x) * VECTOR, value)
                 window, pitch = spare, size * VECTOR
             at = target + tile // ROWS * panel_stride + tile % ROWS * VECTOR
+            _prefetch_positions(at + panel_stride, stride)
             transform(at, WINDOW * stride, stride, window, pitch, VECTOR)
             row, column = (row + 1, 0) if column + 1 == across else (row, column + 1)
 
@@ -129,6 +158,7 @@ def scatter(job: Job, plane: int, first: int, count: int, sums: int, stride: int
     row, column = divmod(first, across)
     for tile in range(count):
         top, left = row * TILE, column * TILE
+        _prefetch_tile(output[0] + (top * width + left + 2 * TILE) * VECTOR, width * VECTOR)
         plain = job.weight == 0 and top + TILE <= height and left + TILE <= width
         at, pitch = (output[0] + (top * width + left) * VECTOR, width * VECTOR) if plain else (spare, TILE * VECTOR)
         _to_tile(at, pitch, VECTOR, sums + tile * VECTOR, WINDOW * stride, stride)
@@ -148,6 +178,7 @@ def gather_filters(weights: int, backwards: int, target: int, stride: int, spare
             transpose(spare + (8 - tap) * SQUARE, weights + tap * SQUARE)
         weights = spare
     for at in range(0, SQUARE, VECTOR):
+        _prefetch_positions(target + at + 2 * CACHE_LINE, stride)
         _from_filter(target + at, WINDOW * stride, stride, weights + at, 3 * SQUARE, SQUARE)
 
 

@@ -20,6 +20,8 @@ class Engine:
     name: str
     footprint: tuple[float, float]
     """Peak memory per prior, in copies of what a forward pass saves and in copies of the weights."""
+    thread_bytes = 60e6
+    """On a CPU, the working memory for each thread past which a chunk falls out of the cache and gains nothing more."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective

@@ -10,8 +10,6 @@ from ..objective import Objective
 from .base import Engine, Evaluation
 
 _CPU_BUDGET = 1e9
-# Past this much working memory for each thread, a chunk falls out of a CPU's cache and gains nothing more.
-_CPU_THREAD_BYTES = 60e6
 
 
 def _saved_bytes(objective: Objective, image: Tensor) -> int:
@@ -38,7 +36,7 @@ def chunk_size(engine: Engine, image: Tensor) -> int:
         torch.cuda.empty_cache()  # What training left in torch's cache is free too.
         return max(1, int((budget or torch.cuda.mem_get_info(image.device)[0] / 2) // each))
     threads = torch.get_num_threads()
-    most = int(min((budget or _CPU_BUDGET) // each, threads * max(1, _CPU_THREAD_BYTES // each)))
+    most = int(min((budget or _CPU_BUDGET) // each, threads * max(1, engine.thread_bytes // each)))
     return most - most % threads if most > threads else max(1, most)
 
 

@@ -65,6 +65,7 @@ class Planned(FivePass):
 
     name = "five-pass with CPU kernels"
     footprint = (1.2, 1)
+    thread_bytes = 150e6  # A thread takes one prior at a time, so a larger chunk only spreads Python's share.
 
     def __init__(self, objective: Objective, step: float = STEP) -> None:
         super().__init__(objective, step)
