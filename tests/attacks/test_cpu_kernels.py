@@ -144,7 +144,7 @@ def test_pooling_breaks_ties_as_torch_does(height, width, threads):
 
 
 @pytest.mark.parametrize("how", [{"mode": "nearest"}, {"mode": "bilinear", "align_corners": True}, {"mode": "bicubic"}])
-@pytest.mark.parametrize("size", [{"scale_factor": 2}, {"size": (3, 11)}])
+@pytest.mark.parametrize("size", [{"scale_factor": (2, 1.3)}, {"size": (3, 11)}])
 def test_resampling(how, size):
     model = randomised(nn.Sequential(nn.Upsample(**size, **how), nn.Conv2d(9, 2, 1)))
     assert_like_torch(model, images(9, 7, 5), "Resample Conv", threads=2)

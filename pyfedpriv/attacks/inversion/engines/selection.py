@@ -35,12 +35,13 @@ def disagreement(found: Tensor, expected: Tensor) -> str | None:
 
 
 def _candidates(objective: Objective, cuda: bool) -> list[Callable[[], Engine]]:
-    # The smaller step is for models that curve sharply.
-    five_pass: list[Callable[[], Engine]] = [partial(FivePass, objective, step) for step in (STEP, STEP / 8)]
+    # The smaller step is for models that curve sharply, and the larger for a loss that barely moves the gradient.
+    steps = (STEP, STEP / 8, STEP * 8)
+    five_pass: list[Callable[[], Engine]] = [partial(FivePass, objective, step) for step in steps]
     if cuda:
         five_pass.insert(0, lambda: Graphed(FivePass(objective)))
     else:
-        five_pass[:0] = [partial(Planned, objective, step) for step in (STEP, STEP / 8)]
+        five_pass[:0] = [partial(Planned, objective, step) for step in steps]
     vmapped: list[Callable[[], Engine]] = [partial(Vmapped, objective)]
     return {"auto": five_pass + vmapped, "five-pass": five_pass, "vmap": vmapped, "reference": []}[
         objective.settings.engine

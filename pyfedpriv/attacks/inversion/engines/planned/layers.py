@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -148,12 +149,16 @@ def _max_pool2d(
     return Pool(input) if halving and not ceil_mode else None
 
 
-def _interpolate(input: Node, *args: Any, **kwargs: Any) -> Resample:
-    """Each axis's matrix is what torch makes of an image with a single bright row or column."""
-    height, width = input.shape[2:]
-    rows = functional.interpolate(torch.eye(height)[None, :, :, None].expand(-1, -1, -1, width), *args, **kwargs)
-    columns = functional.interpolate(torch.eye(width)[None, :, None, :].expand(-1, -1, height, -1), *args, **kwargs)
-    return Resample(input, rows[0, :, :, 0].T.contiguous(), columns[0, :, 0, :].T.contiguous())
+def _interpolate(input: Node, size: Any = None, scale_factor: Any = None, **options: Any) -> Resample:
+    """Each axis's matrix is what torch makes of narrow images, each with a single bright row."""
+    matrices = []
+    for axis, length in enumerate(input.shape[2:]):
+        sizes = None if size is None else (int(np.broadcast_to(size, 2)[axis]), 2)
+        scales = None if scale_factor is None else (float(np.broadcast_to(scale_factor, 2)[axis]), 1.0)
+        rows = torch.eye(length)[None, :, :, None].repeat(1, 1, 1, 2)
+        mixed = functional.interpolate(rows, sizes, scales, **options)
+        matrices.append(mixed[0, :, :, 0].T)
+    return Resample(input, *matrices)
 
 
 def _add(input: Any, other: Any, alpha: float = 1) -> Add | None:
