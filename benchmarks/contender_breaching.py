@@ -26,13 +26,16 @@ def iteration_seconds(
     model.load_state_dict(saved["before"])
     config = breaching.get_attack_config("invertinggradients")
     config.regularization.total_variation.scale = 0  # It assumes three channels. This only saves it time.
-    config.optim.max_iterations, config.impl.JIT = _WARM_UP + 20, jit
+    slow = device.type == "cpu" and saved["masks"][0].numel() > 64 * 64
+    config.optim.max_iterations, config.impl.JIT = _WARM_UP + (10 if slow else 20), jit
     setup = {"device": device, "dtype": torch.float32}
     attacker = breaching.attacks.prepare_attack(model, torch.nn.BCEWithLogitsLoss(), config, setup)
     attacker.memory_format = layout
     mask, names = saved["masks"][:1].to(device), [name for name, _ in model.named_parameters()]
     metadata = SimpleNamespace(shape=mask.shape[1:], modality="vision", mean=[0.0], std=[1.0])
-    payload = {"parameters": [saved["before"][name] for name in names], "buffers": None, "metadata": metadata}
+    # Given buffers, breaching puts the model in evaluation mode.
+    buffers = [saved["before"][name] for name, _ in model.named_buffers()] if saved["statistics"] == "running" else None
+    payload = {"parameters": [saved["before"][name] for name in names], "buffers": buffers, "metadata": metadata}
     shared = {
         "gradients": [(saved["before"][name] - saved["sent"][name]).to(device) / 0.01 for name in names],
         "buffers": None,

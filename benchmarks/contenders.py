@@ -18,11 +18,9 @@ from pyfedpriv.attacks.inversion.descent import descend, starting_images
 from pyfedpriv.attacks.inversion.engines.base import Evaluation
 from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
-from pyfedpriv.attacks.inversion.objective import Objective, matching_loss
-from pyfedpriv.attacks.inversion.reconstruction import prepare
+from pyfedpriv.attacks.inversion.objective import Objective, build_objective, matching_loss
 from pyfedpriv.core.task import Task
 from pyfedpriv.core.update import Update
-from pyfedpriv.data.candidates import Masks
 from pyfedpriv.models import build_segmenter, channels_last
 from pyfedpriv.settings import Inversion, Network
 
@@ -35,14 +33,24 @@ class Case:
         saved = torch.load(path, weights_only=True)
         self.network, self.device = Network(**saved["network"]), device
         self.masks, pixels = saved["masks"].to(device), saved["masks"][:, 0].bool().numpy()
+        self.slow = device.type == "cpu" and self.masks[0].numel() > 64 * 64
         task = Task(build_segmenter(self.network), tuple(self.masks.shape[1:]))
-        priors = {name: Masks(("",) * len(pixels[i::2]), pixels[i::2]) for i, name in enumerate("ab")}
-        self.objective, _ = prepare(task, Update(saved["before"], saved["sent"]), priors, Inversion(), 0, device)
         self.images = starting_images(pixels, task.image_shape, "random", 0).to(device)
+        update, settings = Update(saved["before"], saved["sent"]), Inversion(statistics=saved["statistics"])
+        self.objective = build_objective(task, update, settings, self.images[:1], self.masks[:1])
+        self.first_gradient: Tensor | None = None
+        """Of the first prior in the first iteration, which is the same problem for every contender."""
 
     def loop(self, engine: Callable[[Tensor, Tensor], Evaluation], priors: int) -> Callable[[], Any]:
         """Whole iterations: jitter, the gradient, total variation, Adam and the clamp."""
-        return descend(engine, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0).__next__
+
+        def noting(images: Tensor, masks: Tensor) -> Evaluation:
+            result = engine(images, masks)
+            if self.first_gradient is None:
+                self.first_gradient = result.gradient[0].clone()
+            return result
+
+        return descend(noting, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0).__next__
 
     def layouts(self) -> Iterator[str]:
         yield "contiguous"
@@ -63,7 +71,7 @@ def ours(case: Case) -> Variants:
 
 
 def reference(case: Case) -> Variants:
-    priors = min(4, len(case.masks))
+    priors = 1 if case.slow else min(4, len(case.masks))
     for layout in case.layouts():
         yield layout, priors, case.loop(Reference(case.objective), priors)
 
@@ -103,26 +111,14 @@ def compiled(case: Case) -> Variants:
     yield f"over vmap, batches of {priors}", priors, case.loop(engine, priors)
 
 
-def limit(case: Case) -> Variants:
-    """Five of torch's forward passes, with shared weights and batch statistics, and nothing kept."""
-    for layout in case.layouts():
-        for priors in case.batches():
-
-            @torch.no_grad()
-            def passes(images: Tensor = case.images[:priors]) -> None:
-                for _ in range(5):
-                    case.objective.task.logits(images)
-
-            yield f"{layout}, batches of {priors}", priors, passes
-
-
 def main(path: str, name: str, device: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
     torch.backends.cudnn.benchmark = name != "ours"  # Ours runs as it is shipped.
     case = Case(Path(path), torch.device(device))
-    contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled, "limit": limit}[name]
-    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1)
+    contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled}[name]
+    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1, least=2 if case.slow else 5)
     tried = [{"variant": variant, **clock(step, per=priors)} for variant, priors, step in contender(case)]
+    torch.save(case.first_gradient, Path(path).with_name(f"{name}.pt"))
     print(json.dumps(min(tried, key=lambda entry: entry["ms"]) | {"peak_gb": peak_gb(case.device)}))
 
 

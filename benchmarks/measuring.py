@@ -21,10 +21,12 @@ def spread(seconds: list[float], per: int = 1) -> dict[str, float]:
     return {"ms": round(median, 4), "low": round(low, 4), "high": round(high, 4), "repeats": len(seconds)}
 
 
-def timed(step: Callable[[], Any], device: torch.device, *, per: int = 1, budget: float = 3) -> dict[str, float]:
-    """After a call to warm up: at least five calls, and as many as fit in the budget's seconds."""
+def timed(
+    step: Callable[[], Any], device: torch.device, *, per: int = 1, budget: float = 3, least: int = 5
+) -> dict[str, float]:
+    """After a call to warm up: at least `least` calls, and as many as fit in the budget's seconds."""
     seconds: list[float] = []
-    while len(seconds) < 6 or sum(seconds[1:]) < budget:
+    while len(seconds) <= least or sum(seconds[1:]) < budget:
         start = time.perf_counter()
         step()
         if device.type == "cuda":
