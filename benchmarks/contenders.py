@@ -116,7 +116,7 @@ def main(path: str, name: str, device: str, threads: str) -> None:
     torch.backends.cudnn.benchmark = name != "ours"  # Ours runs as it is shipped.
     case = Case(Path(path), torch.device(device))
     contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled}[name]
-    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1, least=2 if case.slow else 5)
+    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1, least=1 if case.slow else 5)
     tried = [{"variant": variant, **clock(step, per=priors)} for variant, priors, step in contender(case)]
     torch.save(case.first_gradient, Path(path).with_name(f"{name}.pt"))
     print(json.dumps(min(tried, key=lambda entry: entry["ms"]) | {"peak_gb": peak_gb(case.device)}))

@@ -17,7 +17,8 @@ RESULTS = Path(__file__).parent / "results"
 
 def spread(seconds: list[float], per: int = 1) -> dict[str, float]:
     """The median and the quartiles, in milliseconds."""
-    low, median, high = (1000 * value / per for value in statistics.quantiles(seconds, method="inclusive"))
+    quartiles = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else seconds * 3
+    low, median, high = (1000 * value / per for value in quartiles)
     return {"ms": round(median, 4), "low": round(low, 4), "high": round(high, 4), "repeats": len(seconds)}
 
 
