@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from pyfedpriv import Inversion, Task
+from pyfedpriv.attacks.inversion.cpu.matching import LayerPasses
 from pyfedpriv.attacks.inversion.engines.convolutions import convolve
 from pyfedpriv.attacks.inversion.engines.planned.engine import Plan
 from pyfedpriv.attacks.inversion.engines.planned.layers import layers
@@ -158,6 +159,18 @@ def test_concatenations_that_leave_gaps_between_channels():
     model = Calls(function, nn.Conv2d(3, 9, 1), nn.GroupNorm(3, 15), nn.Conv2d(15, 15, 1), nn.Conv2d(30, 2, 3))
     kinds = "Conv Concatenate Norm Conv Add Concatenate Conv"
     assert_like_torch(randomised(model), images(3, 9, 10), kinds)
+
+
+def test_matching_a_layer_that_is_cut_into_pieces():
+    sizes = [5, 140_001, 3]
+    rows, factors = images(sum(sizes)), images(len(sizes), 2)
+    target, origin = rows[0] + rows[1], rows[2].flip(0)
+    passes, parts = LayerPasses(target, sizes), list(zip(rows.split(sizes, 1), target.split(sizes), strict=True))
+    sums = [torch.stack([g * g, g * t, (g - t) ** 2], 1).double().sum(2) for g, t in parts]
+    torch.testing.assert_close(passes.sums(rows), torch.stack(sums, 1), rtol=1e-4, atol=1e-3)
+    combined = [f[:, :1] * g + f[:, 1:] * t for f, (g, t) in zip(factors.unbind(1), parts, strict=True)]
+    passes.combine(rows, factors, origin)
+    assert_close(rows, torch.cat(combined, 1) + origin)
 
 
 def test_other_calls_run_in_torch():
