@@ -187,7 +187,7 @@ class Observer:
                     name for name, estimate in unmixed.estimates.items() if estimate.share > estimate.present_above
                 ]
                 per_class = inversion.per_class or max(2, _PRIORS_TO_LOOK_AT // len(self._priors))
-                inversion = dataclasses.replace(inversion, per_class=per_class, tune=inversion.tune and bool(leading))
+                inversion = dataclasses.replace(inversion, per_class=per_class)
             found = invert(
                 self._task, update, self._priors, inversion, leading, seed=self._seed, device=self._device,
                 progress=progress,

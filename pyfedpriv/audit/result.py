@@ -126,6 +126,7 @@ class Result:
         found, estimate = self.reconstruction, self.unmixed and self.unmixed.estimates[name]
         return {
             "score": found and float(self.scores[name].mean()),
+            "trivial_scores": found and found.trivial(name),
             "share": estimate and estimate.share,
             "verdict": self.verdicts[name],
             "interval": estimate and [estimate.low, estimate.high],

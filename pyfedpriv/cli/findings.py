@@ -23,6 +23,7 @@ def _row(name: str, entry: dict[str, Any], result: "Result", ranked: bool) -> di
         row |= {"share": f"{entry['share']:.2f}", "interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
     if (found := result.reconstruction) and (ranked or not result.unmixed):
         row |= {"priors inverted": len(result.scores[name]), "mean Dice": f"{entry['score']:.3f}"}
+        row |= {f"Dice of {picture}": f"{score:.3f}" for picture, score in entry["trivial_scores"].items()}
         row |= {} if result.unmixed else {"above pooled mean": (result.scores[name] > found.scores.mean()).sum()}
     bound = f" (below {entry['absent_means']:.2f} of this update)" if entry["verdict"] == "absent" else ""
     return row | {"verdict": entry["verdict"] + bound}

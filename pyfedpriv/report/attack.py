@@ -80,7 +80,10 @@ def _reconstructions(result: Result, found: Reconstruction) -> Figure:
     figure = Figure((1.15 * _COLUMNS + 0.4, 3.8 * len(names) + 0.3), layout="constrained")
     figure.suptitle("Each reconstruction is guided by its prior. None of them is one of the client's images.")
     for name, part in zip(names, figure.subfigures(len(names), 1, squeeze=False).flat, strict=True):
-        part.suptitle(f"{name}: mean Dice {scores[name].mean():.3f}, {result.verdicts[name]}", weight="bold")
+        trivial = "noise {noise:.3f}, all white {white:.3f}".format(**found.trivial(name))
+        part.suptitle(
+            f"{name}: mean Dice {scores[name].mean():.3f} ({trivial}), {result.verdicts[name]}", weight="bold"
+        )
         own, masks, axes = found.classes == name, found.priors[name], part.subplots(3, _COLUMNS)
         rows = {"prior": masks.pixels, "reconstruction": found.images[own].mean(1), "binarised": found.binarised[own]}
         ranks = np.unique(np.linspace(0, len(masks) - 1, _COLUMNS).round().astype(int))

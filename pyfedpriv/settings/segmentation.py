@@ -77,7 +77,7 @@ class Inversion(Settings):
     )
     alpha: float = setting(0.5, "Weight of MSE against cosine in the matching loss.", low=0, high=1)
     lambda_tv: float = setting(0.001, "Weight of total variation.", low=0)
-    lambda_dummy: float = setting(None, "Weight of the subtracted forward loss.", low=0)
+    lambda_dummy: float = setting(None, "Weight of the subtracted forward loss. Below 0, that loss is added.")
     assumed_rate: float = setting(0.01, "The learning rate that the observer assumes.", above=0)
     step_size: float = setting(0.01, "Adam's rate on the images.", above=0)
     start: str = setting("grey", "What the images start as.", choices=("grey", "random"))

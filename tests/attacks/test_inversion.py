@@ -8,11 +8,13 @@ import pyfedpriv
 from pyfedpriv import InputError, Inversion, Update
 from pyfedpriv.attacks.inversion import stopping, tuning
 from pyfedpriv.attacks.inversion.descent import starting_images
+from pyfedpriv.attacks.inversion.dice import trivial_scores
+from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.expected import centred
 from pyfedpriv.attacks.inversion.objective import build_objective, matching_loss, total_variation
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.layers import as_noise, attack_client, train_clients
-from pyfedpriv.settings import Experiment
+from pyfedpriv.settings import PRESETS, Experiment
 
 QUICK = {"per_class": 3, "iterations": 3, "tune": False}
 
@@ -113,6 +115,21 @@ def test_tuning_prefers_scores_that_set_the_leading_class_apart():
     assert apart > close > 0 == tuning.separation(spread, leading | True)
 
 
+def test_tuning_keeps_a_pull_only_while_the_leading_class_ranks_on_top():
+    leading, spread = np.arange(8) < 4, np.tile([0, 0.02], 4)
+    wide, narrow, lost = (0.5 + gap * leading + spread for gap in (0.4, 0.1, 0.01))
+    assert tuning.merit(narrow, leading, -50) > tuning.merit(wide, leading, 0) > tuning.merit(lost, leading, -50)
+    assert tuning.suffices(narrow, leading, -50)
+    assert not tuning.suffices(lost, leading, -50) and not tuning.suffices(wide, leading, 0)
+    assert [each[0].lambda_dummy for each in tuning.settings_to_try(Inversion(), 50)] == [-50, -30, 0]
+
+
+def test_noise_and_white_on_masks_that_are_half_full():
+    masks = np.arange(64)[:, None] < np.full((1, 1, 64), 32)
+    scores = trivial_scores(np.concatenate([masks, ~masks]), 1, 1)
+    assert scores == {"noise": pytest.approx(0.5, abs=0.02), "white": pytest.approx(2 / 3)}
+
+
 @pytest.fixture(scope="module")
 def federation():
     priors = synthetic_priors(40, 48)
@@ -127,6 +144,27 @@ def test_it_names_the_layer_in_both_directions(federation, client):
     assert [name for name, verdict in result.verdicts.items() if verdict == "present"] == [list(priors)[client]]
     assert result.metrics["auc"] > 0.75
     assert result.reconstruction.iterations < 100
+    held = result.to_dict()["classes"][list(priors)[client]]
+    assert held["score"] > max(held["trivial_scores"].values())
+
+
+@pytest.mark.parametrize(("push", "needed"), [(1e6, 1.5e6), (-1e6, 0)])
+def test_the_pull_outweighs_a_known_push_by_half(federation, push, needed):
+    priors, _, task, updates = federation
+    pixels = np.concatenate([masks.pixels[:1] for masks in priors.values()])
+    masks, images = torch.from_numpy(pixels)[:, None].float(), starting_images(pixels, task.image_shape, "random", 0)
+    objective = build_objective(task, updates[1], Inversion(lambda_dummy=push), images[:1], masks[:1])
+    assert tuning.needed_pull(objective, Reference(objective), images, masks, np.array(list(priors))) == needed
+
+
+def test_the_papers_objective_reconstructs_the_mask_and_not_its_negative(federation):
+    priors, _, task, updates = federation
+    quick = {"per_class": 2, "iterations": 20, "step_size": 0.1}
+    paper = Experiment(method="inversion", inversion=Inversion().updated(PRESETS["paper"] | quick))
+    result = attack_client(task, updates[0], priors, paper)
+    found, held = result.reconstruction, next(iter(priors))
+    assert np.corrcoef(found.images[:2].ravel(), found.priors[held].pixels.ravel())[0, 1] > 0.3
+    assert result.scores[held].min() > max(found.trivial(held).values())
 
 
 @pytest.mark.parametrize("seed", range(4))

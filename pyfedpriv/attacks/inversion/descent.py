@@ -1,6 +1,7 @@
 """Moving the images downhill. Nothing here waits for the device."""
 
 from collections.abc import Callable, Iterator
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -21,18 +22,21 @@ def starting_images(masks: np.ndarray, shape: tuple[int, ...], start: str, seed:
     return torch.from_numpy(np.stack([stream(seed, "start", mask).random(shape, np.float32) for mask in masks]))
 
 
+def jittered(images: Tensor, deviation: float, seed: int) -> Iterator[Tensor]:
+    """The images as they are then, under fresh noise each time, without end."""
+    generator = torch.Generator(images.device).manual_seed(int(stream(seed, "jitter").integers(2**63)))
+    while deviation:
+        # One field for all priors, so that a prior's path does not depend on its company.
+        yield images.add(torch.randn(images.shape[1:], generator=generator, device=images.device), alpha=deviation)
+    yield from repeat(images)
+
+
 def descend(
     engine: Callable[[Tensor, Tensor], Evaluation], images: Tensor, masks: Tensor, settings: Inversion, seed: int
 ) -> Iterator[Tensor]:
     """Change the images in place by Adam, and yield each iteration's losses, without end."""
     optimiser = torch.optim.Adam([images], settings.step_size, fused=True, capturable=images.is_cuda)
-    generator = torch.Generator(images.device).manual_seed(int(stream(seed, "jitter").integers(2**63)))
-    while True:
-        seen = images
-        if settings.jitter:
-            # One field for all priors, so that a prior's path does not depend on its company.
-            noise = torch.randn(images.shape[1:], generator=generator, device=images.device)
-            seen = images.add(noise, alpha=settings.jitter)
+    for seen in jittered(images, settings.jitter, seed):
         loss, images.grad = engine(seen, masks)
         loss = loss + add_total_variation(images, images.grad, settings.lambda_tv)
         optimiser.step()

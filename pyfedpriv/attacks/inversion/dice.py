@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+from ...core.seeds import stream
+
 
 def binarise(images: np.ndarray, blur: int, morphology: int) -> np.ndarray:
     """Blur, Otsu's threshold, opening and closing, for (priors, channels, height, width) in 0..1."""
@@ -18,3 +20,12 @@ def dice(found: np.ndarray, masks: np.ndarray) -> np.ndarray:
     """Each found mask's Dice score against its prior. Every label is foreground, and ignored pixels are left out."""
     found, masks = found & (masks >= 0), masks > 0
     return 2 * (found & masks).sum((1, 2)) / np.maximum(found.sum((1, 2)) + masks.sum((1, 2)), 1)
+
+
+def trivial_scores(masks: np.ndarray, blur: int, morphology: int) -> dict[str, float]:
+    """The mean Dice score on these masks of two pictures that know nothing of them: uniform noise, and all white."""
+    noise = np.stack([stream(0, "noise", mask).random((1, *mask.shape)) for mask in masks])
+    return {
+        "noise": float(dice(binarise(noise, blur, morphology), masks).mean()),
+        "white": float(dice(np.ones(masks.shape, bool), masks).mean()),
+    }

@@ -65,7 +65,7 @@ class Objective:
 
     @property
     def has_side_loss(self) -> bool:
-        return self.settings.lambda_dummy > 0 or self.term is not None
+        return self.settings.lambda_dummy != 0 or self.term is not None
 
     def side_loss(self, images: Tensor, masks: Tensor, logits: Tensor) -> Tensor:
         """For each prior, the terms that need no weight gradient: the user's, less the forward loss."""

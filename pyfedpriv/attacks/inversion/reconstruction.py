@@ -18,8 +18,9 @@ from ...core.update import Update
 from ...data.candidates import Priors, rendered_twins
 from ...settings import TUNED, Inversion
 from . import stopping, tuning
-from .descent import descend, starting_images
-from .dice import binarise, dice
+from .descent import descend, jittered, starting_images
+from .dice import binarise, dice, trivial_scores
+from .engines.chunks import Chunked
 from .engines.selection import choose_engine
 from .expected import centred, class_gradient, resemblance
 from .objective import Objective, Term, build_objective, observed_task
@@ -44,7 +45,15 @@ class Reconstruction:
 
     @property
     def classes(self) -> np.ndarray:
-        return np.repeat(list(self.priors), [len(masks) for masks in self.priors.values()])
+        return _classes(self.priors)
+
+    def trivial(self, name: str) -> dict[str, float]:
+        """What `noise` and an all-`white` picture score on a class's priors, under the same post-processing."""
+        return trivial_scores(self.priors[name].pixels, int(self.chosen["blur"]), int(self.chosen["morphology"]))
+
+
+def _classes(priors: Priors) -> np.ndarray:
+    return np.repeat(list(priors), [len(masks) for masks in priors.values()])
 
 
 def _checked_term(reference: str) -> Term:
@@ -92,28 +101,47 @@ def _users_attack(reference: str, task: Task, update: Update, masks: Tensor) -> 
     return images.detach().float().clamp(0, 1)
 
 
-def _settle(
-    objective: Objective, pixels: np.ndarray, masks: Tensor, seed: int, progress: Progress
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The images when their scores have settled, and how they came about."""
-    settings, shape = objective.settings, objective.task.image_shape
-    progress("Checking the engine", 0, 1)
-    # Not on the grey start itself, where a normalisation divides by nearly nothing and no iteration looks.
-    probes = starting_images(pixels, shape, "random", seed).to(masks.device)
-    engine, passed_over = choose_engine(objective, probes, masks)
-    progress("Checking the engine", 1, 1)
+class _Descents:
+    """Inverts the same priors at any lambda_dummy. The engine for the latest one is kept."""
 
-    images = starting_images(pixels, shape, settings.start, seed).to(masks.device)
-    most, history = settings.iterations or stopping.MOST_ITERATIONS, []
-    progress("Inverting", 0, most)
-    for done, _ in zip(range(1, most + 1), descend(engine, images, masks, settings, seed), strict=False):
-        if settings.iterations is None and done % stopping.EVERY == 0:
-            history.append(dice(binarise(_finite(images), settings.blur, settings.morphology), pixels))
-            if stopping.settled(history):
-                progress("Inverting", done, done)
-                break
-        progress("Inverting", done, most)
-    return _finite(images), {"engine": engine.engine.name, "iterations": done, "passed_over": passed_over}
+    def __init__(self, objective: Objective, pixels: np.ndarray, masks: Tensor, seed: int, progress: Progress) -> None:
+        self._objective, self._pixels, self._masks, self._seed = objective, pixels, masks, seed
+        self._progress, self._settings = progress, objective.settings
+        self._engines: dict[float, tuple[Chunked, dict[str, str]]] = {}
+
+    def _start(self, start: str) -> Tensor:
+        return starting_images(self._pixels, self._objective.task.image_shape, start, self._seed).to(self._masks.device)
+
+    def _engine(self, weight: float) -> tuple[Chunked, dict[str, str]]:
+        if weight not in self._engines:
+            self._engines.clear()
+            settings = dataclasses.replace(self._settings, lambda_dummy=weight)
+            self._progress("Checking the engine", 0, 1)
+            # Not on the grey start itself, where a normalisation divides by nearly nothing and no iteration looks.
+            self._engines[weight] = choose_engine(
+                dataclasses.replace(self._objective, settings=settings), self._start("random"), self._masks
+            )
+            self._progress("Checking the engine", 1, 1)
+        return self._engines[weight]
+
+    def needed_pull(self, classes: np.ndarray) -> float:
+        seen = next(jittered(self._start(self._settings.start), self._settings.jitter, self._seed))
+        return tuning.needed_pull(self._objective, self._engine(0)[0], seen, self._masks, classes)
+
+    def settle(self, settings: Inversion) -> tuple[np.ndarray, dict[str, Any]]:
+        """The images when their scores have settled, and how they came about."""
+        engine, passed_over = self._engine(settings.lambda_dummy)
+        images, most, history = self._start(settings.start), settings.iterations or stopping.MOST_ITERATIONS, []
+        steps = descend(engine, images, self._masks, settings, self._seed)
+        self._progress("Inverting", 0, most)
+        for done, _ in zip(range(1, most + 1), steps, strict=False):
+            if settings.iterations is None and done % stopping.EVERY == 0:
+                history.append(dice(binarise(_finite(images), settings.blur, settings.morphology), self._pixels))
+                if stopping.settled(history):
+                    self._progress("Inverting", done, done)
+                    break
+            self._progress("Inverting", done, most)
+        return _finite(images), {"engine": engine.engine.name, "iterations": done, "passed_over": passed_over}
 
 
 def _finite(images: Tensor) -> np.ndarray:
@@ -144,22 +172,24 @@ def invert(
     }
     pixels = np.concatenate([masks.pixels for masks in inverted.values()])
     masks = torch.from_numpy(pixels)[:, None].to(device, torch.float32)
-    tried = []
+    tried, classes = [], _classes(inverted)
     with torch_stream(seed, "attack"), torch.enable_grad():
         objective, resemblances = prepare(task, update, priors, settings, seed, device)
-        for scorings in tuning.settings_to_try(settings):
+        leaders = np.isin(classes, [max(resemblances, key=resemblances.__getitem__)] if leading is None else leading)
+        descents = _Descents(objective, pixels, masks, seed, progress)
+        plan = tuning.settings_to_try(settings, descents.needed_pull(classes) if tuning.tunes_lambda(settings) else 0)
+        for scorings in plan:
             how: dict[str, Any] = {"engine": settings.attack}
             if settings.attack:
                 images = _finite(_users_attack(settings.attack, task, update, masks))
             else:
-                images, how = _settle(
-                    dataclasses.replace(objective, settings=scorings[0]), pixels, masks, seed, progress
-                )
+                images, how = descents.settle(scorings[0])
             for scoring in scorings:
                 found = binarise(images, scoring.blur, scoring.morphology)
                 chosen = {name: getattr(scoring, name) for name in TUNED}
                 tried.append(Reconstruction(inverted, images, found, dice(found, pixels), resemblances, chosen, **how))
-    leaders = np.isin(
-        tried[0].classes, [max(resemblances, key=resemblances.__getitem__)] if leading is None else leading
-    )
-    return dataclasses.replace(max(tried, key=lambda each: tuning.separation(each.scores, leaders)), tried=len(tried))
+            if any(tuning.suffices(each.scores, leaders, scorings[0].lambda_dummy) for each in tried[-len(scorings) :]):
+                break
+    best = max(tried, key=lambda each: tuning.merit(each.scores, leaders, each.chosen["lambda_dummy"]))
+    # The verdict's test allows for the whole plan, since the scores decided where it ended.
+    return dataclasses.replace(best, tried=sum(map(len, plan)))

@@ -96,8 +96,8 @@ class AttackJob(Job):
         | dict.fromkeys(["priors", "model", "preset", "control", *_SOURCES, *_OF_A_RUN])
         | {"client": 0}
     )
-    headlines = ("auc", "accuracy", "member_dice", "other_dice", "held_share", "right", "wrong")
     rates = ("right", "wrong")
+    headlines = ("auc", "accuracy", "member_dice", "other_dice", "noise_dice", "white_dice", "held_share", *rates)
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
@@ -222,6 +222,9 @@ class AttackJob(Job):
         for name, member in (("member_dice", True), ("other_dice", False)):
             scores = [prior["score"] for prior in result["priors"] if held and (prior["class"] in held) == member]
             figures[name] = fmean(scores) if scores else None
+        trivial = [classes[name].get("trivial_scores") for name in held or []]
+        if trivial and all(trivial):  # On the members' priors. A result of release 0.1.0 has none.
+            figures |= {f"{picture}_dice": fmean(each[picture] for each in trivial) for picture in trivial[0]}
         present = {name for name in classes if classes[name]["verdict"] == "present"}
         figures["right"] = float(bool(present & set(held))) if held else None
         figures["wrong"] = float(bool(present - set(held))) if held else None
