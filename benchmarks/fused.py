@@ -40,9 +40,10 @@ def compare(eager: Any, fused: Any, moved: int, device: torch.device, copy_rate:
 def matching(width: int, depth: int, priors: int, device: torch.device, rate: float, tune: bool) -> dict[str, Any]:
     targets = [torch.randn(value.numel(), device=device) for value in UNet(width, depth).parameters()]
     layers = [torch.randn(priors, len(target), device=device) for target in targets]
-    rows, weights = torch.cat(layers, 1), layer_weights(targets, 2)
+    weights = layer_weights(targets, 2)
     eager = torch.func.vmap(torch.func.grad_and_value(lambda g: matching_loss(g, targets, 0.5, weights)))
     kernel = Matching(targets, 0.5, weights)
+    rows = kernel.rows(layers)
     factors = torch.full_like(kernel.measure(rows).factors, 0.5)  # The real ones would drive repeats out of range.
 
     def fused() -> None:

@@ -2,9 +2,13 @@
 
 Gradients are rows of one (priors, entries) matrix, layer after layer. Each layer is cut into blocks, so that no block
 straddles two. Blocks are summed in a fixed order and without atomics, which keeps results repeatable.
+
+A GPU reaches its memory's speed only by loading four floats at once, from an address that is a multiple of 16 bytes.
+Layers start anywhere, so a block is read as a body of such vectors, and up to three single floats at each end.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import triton
@@ -16,12 +20,28 @@ PARTIALS = 256
 
 
 @triton.jit
+def _places(blocks: tl.tensor, block: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The indices of a block's body, which of them count, and the same for its ends."""
+    start, end = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1)
+    first, last = (start + 3) // 4 * 4, end // 4 * 4  # The products tell the compiler of the alignment.
+    body, k = first + tl.arange(0, BLOCK), tl.arange(0, 8)
+    ends = tl.where(k < 4, start + k, last + k - 4)
+    return body, body < last, ends, (ends < end) & ((k < 4) == (ends < first))
+
+
+@triton.jit
+def _sums(row: tl.tensor, target: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, ...]:
+    g, t = tl.load(row + index, inside, 0.0), tl.load(target + index, inside, 0.0)
+    return tl.sum(g * g), tl.sum(g * t), tl.sum((g - t) * (g - t))
+
+
+@triton.jit
 def _block_sums(
     gradients: tl.tensor,
     target: tl.tensor,
     blocks: tl.tensor,
     partials: tl.tensor,
-    entries: tl.tensor,
+    stride: tl.tensor,
     priors: tl.tensor,
     block_count: tl.tensor,
     BLOCK: tl.constexpr,
@@ -29,14 +49,13 @@ def _block_sums(
     """partials[p, b] = the sums of g g, g t and (g - t)^2 over block b"""
     program = tl.program_id(0).to(tl.int64)
     prior, block = program % priors, program // priors  # Neighbours share the target's block in the cache.
-    index = tl.load(blocks + 3 * block) + tl.arange(0, BLOCK)
-    inside = index < tl.load(blocks + 3 * block + 1)
-    g = tl.load(gradients + prior * entries + index, inside, 0.0)
-    t = tl.load(target + index, inside, 0.0)
+    body, in_body, ends, in_ends = _places(blocks, block, BLOCK)
+    gg, gt, dd = _sums(gradients + prior * stride, target, body, in_body)
+    end_gg, end_gt, end_dd = _sums(gradients + prior * stride, target, ends, in_ends)
     out = partials + (prior * block_count + block) * 3
-    tl.store(out, tl.sum(g * g))
-    tl.store(out + 1, tl.sum(g * t))
-    tl.store(out + 2, tl.sum((g - t) * (g - t)))
+    tl.store(out, gg + end_gg)
+    tl.store(out + 1, gt + end_gt)
+    tl.store(out + 2, dd + end_dd)
 
 
 @triton.jit
@@ -61,13 +80,29 @@ def _layer_sums(
 
 
 @triton.jit
+def _blend(
+    row: tl.tensor,
+    target: tl.tensor,
+    origin: tl.tensor,
+    pair: tl.tensor,
+    index: tl.tensor,
+    inside: tl.tensor,
+    SHIFT: tl.constexpr,
+) -> None:
+    value = tl.load(pair) * tl.load(row + index, inside, 0.0) + tl.load(pair + 1) * tl.load(target + index, inside, 0.0)
+    if SHIFT:
+        value += tl.load(origin + index, inside, 0.0)
+    tl.store(row + index, value, inside)
+
+
+@triton.jit
 def _combine(
     gradients: tl.tensor,
     target: tl.tensor,
     origin: tl.tensor,
     blocks: tl.tensor,
     factors: tl.tensor,
-    entries: tl.tensor,
+    stride: tl.tensor,
     priors: tl.tensor,
     layers: tl.tensor,
     SHIFT: tl.constexpr,
@@ -76,23 +111,22 @@ def _combine(
     """g = a g + b t, plus the origin if SHIFT, with (a, b) = factors[p, l]"""
     program = tl.program_id(0).to(tl.int64)
     prior, block = program % priors, program // priors
-    index = tl.load(blocks + 3 * block) + tl.arange(0, BLOCK)
-    inside = index < tl.load(blocks + 3 * block + 1)
+    body, in_body, ends, in_ends = _places(blocks, block, BLOCK)
     pair = factors + (prior * layers + tl.load(blocks + 3 * block + 2)) * 2
-    g = gradients + prior * entries + index
-    value = tl.load(pair) * tl.load(g, inside, 0.0) + tl.load(pair + 1) * tl.load(target + index, inside, 0.0)
-    if SHIFT:
-        value += tl.load(origin + index, inside, 0.0)
-    tl.store(g, value, inside)
+    _blend(gradients + prior * stride, target, origin, pair, body, in_body, SHIFT)
+    _blend(gradients + prior * stride, target, origin, pair, ends, in_ends, SHIFT)
 
 
 class LayerPasses:
-    """Three launches in all, whatever the number of layers and priors. Tensors are contiguous float32."""
+    """Three launches in all, whatever the number of layers and priors. Tensors are float32 with contiguous rows."""
+
+    row_multiple = 16  # Triton takes rows for aligned only if this divides their stride. Others load single floats.
 
     def __init__(self, target: Tensor, sizes: Sequence[int], block: int = BLOCK, warps: int = 4) -> None:
         blocks, first_blocks, end = [], [0], 0
         for layer, size in enumerate(sizes):
-            blocks += [(start, end + size, layer) for start in range(end, end + size, block)]
+            cuts = [end, *range((end // block + 1) * block, end + size, block), end + size]
+            blocks += [(*ends, layer) for ends in pairwise(cuts)]
             first_blocks.append(len(blocks))
             end += size
         self._target, self._layers, self._shape = target, len(sizes), {"BLOCK": block, "num_warps": warps}
@@ -101,19 +135,19 @@ class LayerPasses:
 
     def sums(self, gradients: Tensor) -> Tensor:
         """(priors, layers, 3) in float64: the sums of g g, g t and (g - t)^2."""
-        (priors, entries), count = gradients.shape, len(self._blocks)
+        priors, count = len(gradients), len(self._blocks)
         partials = gradients.new_empty((priors, count, 3))
         sums = gradients.new_empty((priors, self._layers, 3), dtype=torch.float64)
         with torch.cuda.device_of(gradients):
             _block_sums[(priors * count,)](
-                gradients, self._target, self._blocks, partials, entries, priors, count, **self._shape
+                gradients, self._target, self._blocks, partials, gradients.stride(0), priors, count, **self._shape
             )
             _layer_sums[(sums.numel(),)](partials, self._first_blocks, sums, self._layers, count, BLOCK=PARTIALS)
         return sums
 
     def combine(self, gradients: Tensor, factors: Tensor, origin: Tensor | None) -> None:
         """Replace each g by origin + a g + b t, where `factors` is (priors, layers, 2)."""
-        priors, entries = gradients.shape
+        priors = len(gradients)
         with torch.cuda.device_of(gradients):
             _combine[(priors * len(self._blocks),)](
                 gradients,
@@ -121,7 +155,7 @@ class LayerPasses:
                 self._target if origin is None else origin,
                 self._blocks,
                 factors,
-                entries,
+                gradients.stride(0),
                 priors,
                 self._layers,
                 SHIFT=origin is not None,

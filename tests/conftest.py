@@ -5,14 +5,15 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+# Before anything imports Triton, as parts of torch do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from pyfedpriv.cli import main
 from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.settings import Simulation
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("quick")

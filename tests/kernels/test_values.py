@@ -19,7 +19,7 @@ def place(request, monkeypatch):
 
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 1])
-@pytest.mark.parametrize("sizes", [[1, 1, 1], [3, 2048, 2049, 1], [4095, 7, 6145, 130]])
+@pytest.mark.parametrize("sizes", [[1, 1, 1, 2, 3, 4, 5], [3, 2048, 2049, 1], [4095, 7, 6145, 130]])
 def test_matching_loss_and_gradient(place, sizes, alpha):
     targets = [torch.randn(size, device=place) * 10.0**-i for i, size in enumerate(sizes)]
     rows = torch.randn(3, sum(sizes), device=place)
@@ -32,7 +32,8 @@ def test_matching_loss_and_gradient(place, sizes, alpha):
     )
     (expected,) = torch.autograd.grad(losses.sum(), plain)
 
-    matching, origin, moved = fused.Matching(targets, alpha, weights), torch.randn_like(rows[0]), rows.clone()
+    matching, origin = fused.Matching(targets, alpha, weights), torch.randn_like(rows[0])
+    rows, moved = matching.rows(rows.split(sizes, 1)), rows.clone()  # With aligned rows, and without.
     match = matching.measure(rows)
     matching.differentiate(rows, match.factors)
     matching.differentiate(moved, match.factors, origin)
@@ -41,10 +42,12 @@ def test_matching_loss_and_gradient(place, sizes, alpha):
     torch.testing.assert_close(moved, rows + origin)
 
 
-def test_a_layer_with_more_blocks_than_one_pass_sums(place):
-    target, rows = torch.randn(600, device=place), torch.randn(1, 600, device=place)
+def test_a_layer_with_more_blocks_than_one_pass_sums(place, monkeypatch):
+    target, rows = torch.randn(61, device=place), torch.randn(1, 61, device=place)
     module = fused._kernels("matching", target)
-    passes = module.LayerPasses(target, [600], **({"block": 2} if hasattr(module, "PARTIALS") else {}))
+    if in_triton := hasattr(module, "PARTIALS"):
+        monkeypatch.setattr(module, "PARTIALS", 4)
+    passes = module.LayerPasses(target, [61], **({"block": 8} if in_triton else {}))
     expected = torch.stack([rows.square().sum(), (rows * target).sum(), (rows - target).square().sum()])
     torch.testing.assert_close(passes.sums(rows)[0, 0].float(), expected, rtol=1e-4, atol=1e-3)
 

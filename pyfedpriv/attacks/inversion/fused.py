@@ -42,6 +42,12 @@ class Matching:
         self._mse_weights = alpha / self._tt.new_tensor(counts or self.sizes)
         self._cosine_weight = (1 - alpha) * weights
 
+    def rows(self, layers: Sequence[Tensor]) -> Tensor:
+        """Each layer's (priors, ...) gradients as one matrix. For a GPU, a gap after each row aligns the next."""
+        parts, entries = [layer.reshape(len(layer), -1) for layer in layers], sum(self.sizes)
+        gap = -entries % getattr(self.passes, "row_multiple", 1)
+        return torch.cat([*parts, parts[0].new_empty((len(parts[0]), gap))], 1)[:, :entries]
+
     def measure(self, gradients: Tensor) -> Match:
         (gg, gt, dd), tt = self.passes.sums(gradients).unbind(2), self._tt
         scale = torch.where(gg * tt > 0, (gg * tt).rsqrt(), 0) * self._cosine_weight

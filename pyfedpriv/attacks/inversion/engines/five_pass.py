@@ -47,7 +47,7 @@ class FivePass(Engine):
         shared = [value.detach().expand(len(images), *value.shape).requires_grad_() for value in self._weights]
         logits = self._logits(images, shared)
         first, *gradients = torch.autograd.grad(self._losses(logits, masks).sum(), [images, *shared])
-        return logits, first, torch.cat([value.reshape(len(images), -1) for value in gradients], 1)
+        return logits, first, self._matching.rows(gradients)
 
     def _moved_logits(self, images: Tensor, rows: Tensor) -> Tensor:
         """The logits at the weights that the rows now hold."""

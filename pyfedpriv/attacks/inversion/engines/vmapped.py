@@ -51,7 +51,7 @@ class Vmapped(Engine):
         images = images.detach().requires_grad_()
         with tensor_float(False):
             gradients, logits = self._gradients(self._weights, images, masks)
-            rows = torch.cat([value.reshape(len(images), -1) for value in gradients.values()], 1)
+            rows = self._matching.rows(list(gradients.values()))
             slopes = rows.detach()  # Concatenation saves nothing for its backward pass, so this may be overwritten.
             match = self._matching.measure(slopes)
             self._matching.differentiate(slopes, match.factors)
