@@ -7,12 +7,15 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from measuring import peak_gb, timed
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 
 from pyfedpriv.attacks.inversion.descent import descend, starting_images
 from pyfedpriv.attacks.inversion.engines.base import Evaluation
@@ -98,17 +101,67 @@ def _engine(batched: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Calla
 
 
 def vmap(case: Case) -> Variants:
-    engine = _engine(torch.func.vmap(_functional(case.objective)))
-    for priors in case.batches():
-        yield f"batches of {priors}", priors, case.loop(engine, priors)
+    step, given = _compact(case.objective)
+    forms = {"": torch.func.vmap(_functional(case.objective)), "compact, ": lambda *batch: step(*batch, *given)}
+    for (name, form), priors in product(forms.items(), case.batches()):
+        yield f"{name}batches of {priors}", priors, case.loop(_engine(form), priors)
+
+
+class _PlainBatchNorm(TorchFunctionMode):
+    """BatchNorm in a few elementwise operations, whose second derivative is shorter than that of torch's own."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.batch_norm or not kwargs["training"]:
+            return func(*args, **(kwargs or {}))
+        x = args[0] - args[0].mean((0, 2, 3), keepdim=True)
+        scale = ((x * x).mean((0, 2, 3), keepdim=True) + kwargs["eps"]).rsqrt() * kwargs["weight"][:, None, None]
+        return x * scale + kwargs["bias"][:, None, None]
+
+
+def _compact(objective: Objective) -> tuple[Callable[..., tuple[Tensor, Tensor]], list[Tensor]]:
+    """`_functional` over a batch in few operations, and its arguments after the images and masks."""
+    task, names, alpha = objective.task, list(objective.target), objective.settings.alpha
+    targets = [target.flatten() for target in objective.target.values()]
+
+    def task_loss(weights: list[Tensor], image: Tensor, mask: Tensor) -> Tensor:
+        with _PlainBatchNorm():
+            return task.loss(task.logits(image[None], dict(zip(names, weights, strict=True))), mask[None])
+
+    def step(images: Tensor, masks: Tensor, tt: Tensor, sizes: Tensor, scales: Tensor, *given: Tensor) -> Any:
+        def loss(images: Tensor) -> tuple[Tensor, Tensor]:
+            each = torch.func.vmap(torch.func.grad(task_loss), (None, 0, 0))(list(given[: len(names)]), images, masks)
+            rows = [gradient.flatten(1) for gradient in each]
+            gg = torch.stack([row.square().sum(1) for row in rows], 1)
+            gt = torch.stack([(row * t).sum(1) for row, t in zip(rows, given[len(names) :], strict=True)], 1)
+            losses = (alpha * (gg - 2 * gt + tt) / sizes + (1 - alpha) * scales * (1 - gt * (gg * tt).rsqrt())).sum(1)
+            return losses.sum(), losses
+
+        return torch.func.grad(loss, has_aux=True)(images)
+
+    tt = torch.stack([target @ target for target in targets])
+    numbers = [tt, tt.new_tensor(list(map(len, targets))), objective.layer_weights.to(tt)]
+    return step, [*numbers, *(value.detach() for value in objective.weights.values()), *targets]
 
 
 def compiled(case: Case) -> Variants:
-    """torch.compile takes no double backward, so it gets the torch.func form."""
-    batches = case.batches()
+    """`torch.compile`'s compiler, Inductor, on a `torch.func` form, as it takes no double backward.
+
+    Its time grows with the number of operations, and it starts the C++ compiler anew for each kernel. So it gets a
+    compact form, traced by `make_fx`, and builds one file. torch keeps the result on disk for the next run.
+    """
+    batches, (step, given) = case.batches(), _compact(case.objective)
     priors = batches[len(batches) // 2]
-    engine = _engine(torch.compile(torch.func.vmap(_functional(case.objective)), dynamic=False))
-    yield f"over vmap, batches of {priors}", priors, case.loop(engine, priors)
+    images, masks = case.images[:priors].clone(), case.masks[:priors].clone()
+    graph = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(images, masks, *given)
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    options = {"cpp_wrapper": True} if case.device.type == "cpu" else {"triton.cudagraphs": True}
+    built = torch._inductor.compile(graph, [images, masks, *given], options)
+    engine = _engine(lambda images, masks: built(images, masks, *given))
+    found, expected = (each(images, masks).gradient.flatten(1) for each in (engine, Reference(case.objective)))
+    cosine = torch.cosine_similarity(found, expected, eps=0).median()
+    fault = "" if cosine >= 0.99 else f"; a WRONG gradient, of cosine {cosine:.2f} with plain autograd's"
+    yield f"Inductor over vmap, batches of {priors}{fault}", priors, case.loop(engine, priors)
 
 
 def main(path: str, name: str, device: str, threads: str) -> None:
