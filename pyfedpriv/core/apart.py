@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .devices import repeatable
 from .plugins import blaming
 
 
@@ -22,13 +23,14 @@ def copied(model: nn.Module, share_weights: bool = False) -> nn.Module:
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Compute with gradients and in float32, whatever modes the caller has set."""
+    """Compute with gradients, in float32 and repeatably, whatever modes the caller has set."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            repeatable(),
             torch.autocast("cpu", enabled=False),
             torch.autocast("cuda", enabled=False),
         ):

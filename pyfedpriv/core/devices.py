@@ -17,14 +17,23 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     known += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if str(name) not in known:
         raise InputError(f"There is no device {str(name)!r} here. Use auto or one of: {', '.join(known)}.")
-    if str(name) != "cpu":  # Or cuDNN sums in any order, and a seed no longer fixes a training.
-        torch.backends.cudnn.deterministic = True
     return torch.device(name)
 
 
 def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """The values there. The copy to a GPU takes its place in the queue, and the host does not wait for it."""
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Keep cuDNN from summing in any order, or from choosing by the clock. Otherwise a seed fixes no training."""
+    cudnn = torch.backends.cudnn
+    before, cudnn.deterministic, cudnn.benchmark = (cudnn.deterministic, cudnn.benchmark), True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
+from ..core.devices import repeatable
 from ..core.errors import InputError
 from ..core.task import Task
 from ..core.update import State
@@ -61,6 +62,7 @@ def check_beside_recipe(defence: str | None) -> None:
         )
 
 
+@repeatable()
 def train_locally(
     task: Task, client: Client, training: Training, generator: np.random.Generator, guidance: State | None = None
 ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.devices import choose_device
+from ..core.devices import choose_device, repeatable
 from ..core.errors import ComputationError, InputError
 from ..core.plugins import describe
 from .jobs import JOBS
@@ -39,7 +39,7 @@ def carry_out(device: str, threads: int, order: Order, shared: bytes | None, *co
         if (own := version("pyfedpriv")) != order.version:
             raise ComputationError(f"A worker has pyfedpriv {own}. Install {order.version} on every node.")
         torch.set_num_threads(threads)
-        with ExitStack() as stack, redirect_stdout(sys.stderr):
+        with ExitStack() as stack, redirect_stdout(sys.stderr), repeatable():
             inputs = {
                 name: stack.enter_context(content.unpacked()) if isinstance(content, Packed) else content
                 for name, content in zip(order.input_names, contents, strict=True)
