@@ -8,7 +8,7 @@ CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
 # Installing is much quicker without compiling every module, so Python must be free to cache those that it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install fuzz
+.PHONY: demo test gpu lint install fuzz
 
 demo: $(READY)
 	$(BIN)/pyfedpriv demo --force
@@ -16,6 +16,10 @@ demo: $(READY)
 # The test processes share the cores, so each takes one thread, and idle threads must not spin.
 test: $(READY)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10
+
+# Installs nothing, so that it runs on a machine without a network. Results go to $OUT, or else to out/gpu.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import click
@@ -56,7 +57,8 @@ def matching(width: int, depth: int, priors: int, device: torch.device, rate: fl
 
         for block, warps in product((512, 1024, 2048, 4096, 8192), (2, 4, 8)):
             kernel.passes = LayerPasses(torch.cat(targets), kernel.sizes, block, warps)
-            click.echo(f"width {width}, block {block}, {warps} warps: {busy(fused, device)['ms']} ms")
+            ms = result.setdefault("tuning_ms", {})[f"block {block}, {warps} warps"] = busy(fused, device)["ms"]
+            click.echo(f"width {width}, block {block}, {warps} warps: {ms} ms")
     return result
 
 
@@ -70,19 +72,24 @@ def variation(size: int, device: torch.device, rate: float) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.option("--device", "name", default="auto")
 @click.option("--tune", is_flag=True, help="On a GPU, also time other launch shapes for the matching loss.")
-def main(name: str, tune: bool) -> None:
+@click.option("--small", is_flag=True, help="Only the small cases.")
+@click.option("--out", type=click.Path(path_type=Path), help="[default: results/fused-DEVICE.json]")
+def main(name: str, tune: bool, small: bool, out: Path | None) -> None:
     device = choose_device(name)
     follow_torch_threads()
-    source, copy = torch.ones(2, 2**27, device=device)
+    source, copy = torch.ones(2, 2 ** (23 if small else 27), device=device)
     rate = 2 * source.nbytes / busy(lambda: copy.copy_(source), device)["ms"]
-    few = 25 if device.type == "cuda" else 4
-    results = {
-        "matching, 121 k parameters, 100 priors": matching(8, 3, 100, device, rate, tune),
-        f"matching, 31 M parameters, {few} priors": matching(64, 4, few, device, rate, tune),
-        **{f"total variation, {size} px, 100 priors": variation(size, device, rate) for size in (64, 256)},
+    few, results = 25 if device.type == "cuda" else 4, {}
+    cases = {
+        "matching, 121 k parameters, 100 priors": partial(matching, 8, 3, 100, tune=tune),
+        "total variation, 64 px, 100 priors": partial(variation, 64),
+        f"matching, 31 M parameters, {few} priors": partial(matching, 64, 4, few, tune=tune),
+        "total variation, 256 px, 100 priors": partial(variation, 256),
     }
     record = {"format": 1, "machine": machine(device), "copy_gb_per_s": round(rate / 1e6, 1), "cases": results}
-    (RESULTS / f"fused-{device.type}.json").write_text(json.dumps(record, indent=1) + "\n")
+    for label, measure in list(cases.items())[: 2 if small else None]:
+        results[label] = measure(device, rate)
+        (out or RESULTS / f"fused-{device.type}.json").write_text(json.dumps(record, indent=1) + "\n")
     rows = []
     for name, case in results.items():
         eager, fused, eager_busy, fused_busy = (

@@ -1,4 +1,7 @@
-"""Time and memory of the verdicts. PRIORS is the folder that docs/sweeps.md draws. Each case has its own process."""
+"""Time and memory of the verdicts. Each case has its own process.
+
+PRIORS is the folder that docs/sweeps.md draws. Without it the cells are made up, and their libraries are all alike.
+"""
 
 import json
 import subprocess
@@ -18,26 +21,38 @@ CASES = {
 }
 
 
-def prepare(priors: Path, libraries: list[str], network: dict[str, int], folder: Path) -> None:
+def prepare(
+    priors: Path | None, libraries: list[str], network: dict[str, int], folder: Path, size: int, device: str
+) -> None:
     """A run folder, and priors that its clients did not hold."""
     from verdict_clients import read_classes
 
+    from pyfedpriv.core.devices import choose_device
     from pyfedpriv.data.masks import write_masks
+    from pyfedpriv.data.synthetic import synthetic_priors
     from pyfedpriv.federated.runs import MANIFEST, RunWriter
     from pyfedpriv.federated.simulation import simulate, split_classes
     from pyfedpriv.settings import Simulation
 
     if (folder / MANIFEST).exists():
         return
-    holdings, kept = split_classes(read_classes(priors, libraries, False), 0)
+    if priors:
+        classes = read_classes(priors, libraries, False)
+    else:
+        made_up = (synthetic_priors(100, size, seed) for seed in range(len(libraries)))
+        classes = {f"library{at} {layer}": masks for at, own in enumerate(made_up) for layer, masks in own.items()}
+    holdings, kept = split_classes(classes, 0)
     for name, masks in kept.items():
         write_masks(masks, folder / "priors" / name)
     settings = Simulation().updated(network | ({"rounds": 1, "images": 10} if network else {"rounds": 3}))
     writer = RunWriter(folder)
-    writer.finish(simulate(holdings, settings, writer.add, rounds=[settings.training.rounds]), settings.network)
+    simulated = simulate(
+        holdings, settings, writer.add, rounds=[settings.training.rounds], device=choose_device(device)
+    )
+    writer.finish(simulated, settings.network)
 
 
-def measure(arguments: list[str]) -> None:
+def measure(device: str, *arguments: str) -> None:
     """Runs in the child: the command as it is, with a clock on each update."""
     import torch
     from measuring import machine, peak_gb
@@ -53,27 +68,32 @@ def measure(arguments: list[str]) -> None:
         return result
 
     Observer.attack = timed
-    main(arguments, standalone_mode=False)
-    cpu = torch.device("cpu")
-    click.echo(json.dumps({"peak_gb": peak_gb(cpu), "each_update_s": seconds, "machine": machine(cpu)}))
+    main([*arguments, f"--device={device}"], standalone_mode=False)
+    used = torch.device(device)
+    click.echo(json.dumps({"peak_gb": peak_gb(used), "each_update_s": seconds, "machine": machine(used)}))
 
 
 @click.command(help=__doc__)
-@click.argument("priors", type=click.Path(path_type=Path))
+@click.argument("priors", type=click.Path(path_type=Path), required=False)
 @click.option("--out", type=click.Path(path_type=Path), required=True, help="Keeps the run folders.")
 @click.option("--only", type=click.Choice(list(CASES)), multiple=True)
-def main(priors: Path, out: Path, only: list[str]) -> None:
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--size", default=64, show_default=True, help="Of made-up cells.")
+@click.option("--result", type=click.Path(path_type=Path), help="[default: results/verdict-speed.json]")
+def main(priors: Path | None, out: Path, only: list[str], device: str, size: int, result: Path | None) -> None:
     from measuring import RESULTS
 
-    path = RESULTS / "verdict-speed.json"
+    path = result or RESULTS / "verdict-speed.json"
     cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
     for name in only or CASES:
         libraries, network, flags = CASES[name]
-        prepare(priors, libraries, network, run := out / "-".join(libraries))
+        prepare(priors, libraries, network, run := out / "-".join(libraries), size, device)
         clients = [f"--client={client}" for client in range(1 if network else 4)]
-        command = ["attack", f"--priors={run}/priors", f"--run={run}", f"--out={out}/{name}", "--force", "--device=cpu"]
+        command = ["attack", f"--priors={run}/priors", f"--run={run}", f"--out={out}/{name}", "--force"]
         start = time.perf_counter()
-        output = subprocess.check_output([sys.executable, __file__, "--child", *command, *clients, *flags], text=True)
+        output = subprocess.check_output(
+            [sys.executable, __file__, "--child", device, *command, *clients, *flags], text=True
+        )
         cases[name] = {"whole_command_s": round(time.perf_counter() - start, 1)} | json.loads(output.splitlines()[-1])
         path.write_text(json.dumps({"format": 1, "cases": cases}, indent=1) + "\n")
     keys = ["whole_command_s", "each_update_s", "peak_gb"]
@@ -81,4 +101,4 @@ def main(priors: Path, out: Path, only: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    measure(sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()
+    measure(*sys.argv[2:]) if sys.argv[1:2] == ["--child"] else main()

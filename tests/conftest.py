@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from pyfedpriv.cli import main
+from pyfedpriv.core.devices import tensor_float
 from pyfedpriv.data.masks import write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.experiments.layers import train_clients
@@ -26,7 +27,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return torch.device(request.param)
+    with tensor_float(False):  # These tests compare numbers closely.
+        yield torch.device(request.param)
 
 
 @pytest.fixture(scope="session")

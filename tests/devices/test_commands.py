@@ -110,15 +110,14 @@ def on_a_gpu(request, cli, monkeypatch):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_keeps_to_the_device(on_a_gpu, name):
-    if name in ("train", "labels", "defended runs"):
-        pytest.importorskip("cryptography")
     for line in COMMANDS[name]:
         on_a_gpu(line)
 
 
 def test_a_deployment_keeps_to_the_device(on_a_gpu, cli, monkeypatch):
     """The coordinator, and a client that answers it directly. The servers between them hold no tensors."""
-    pytest.importorskip("pyfedpriv._core")
+    for needed in ("pyfedpriv._core", "cryptography"):
+        pytest.importorskip(needed, reason=f"a deployment needs {needed}")
     from pyfedpriv.deployment import client, config, coordinator, training
 
     places = [f"127.0.0.1:{port}" for port in range(7000, 7004)]  # None is opened or called.

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.devices import on_device
+from ...core.devices import on_device, tensor_float
 from ...core.seeds import stream
 from ...core.update import State
 from .constants import LEAST_KERNEL_BYTES, MOST_DISAGREEMENT, MOST_KERNEL_THREADS, MOST_TOGETHER
@@ -37,6 +37,7 @@ class Trial(NamedTuple):
     image_bytes: float
 
 
+@tensor_float(False)  # Its rounding would hide whether another way agrees.
 def trial(plain: ImageGradients, device: torch.device) -> Trial:
     saved: dict[int, int] = {}
 
@@ -84,6 +85,7 @@ def on_threads(workers: list[KernelGradients], parts: Iterable[Part]) -> Iterato
         torch.set_num_threads(threads)  # Threads that start later would inherit the workers' count.
 
 
+@tensor_float(False)
 def _agrees(runner: Runner, plain: ImageGradients, trial: Trial, company: list[Part]) -> bool:
     expected = {name: trial.gradients[name][:, own] for name, own in (plain.columns or {}).items()}
     try:

@@ -4,6 +4,8 @@ An entry is the inner product of a channel of the coarse image with a shifted ch
 channels are computed as one vector, and a vector that holds no chosen entry is skipped.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,21 +22,25 @@ def _products(
     fine: np.ndarray,
     coarse: np.ndarray,
     groups: np.ndarray,
+    runs: np.ndarray,
     padded: np.ndarray,
     pad: Pair,
     stride: Pair,
 ) -> None:
-    """A row of `groups` is the first of eight coarse channels, and then SUMS offsets into the padded fine image."""
+    """A row of `groups` is the first of eight coarse channels, and then SUMS offsets into the padded fine image.
+
+    That holds only the runs of eight channels that start at `runs`, or all channels if there are fewer than eight.
+    """
     (count, height, width, outputs), kept = coarse.shape, padded.shape[2]
     packed = np.empty((height, width, WIDTH), np.float32)  # Eight channels without the gaps between them.
-    own, base, whole = np.int64(packed.ctypes.data), np.int64(padded.ctypes.data), kept // WIDTH * WIDTH
+    own, base = np.int64(packed.ctypes.data), np.int64(padded.ctypes.data)
     for image in range(count):
         for y in range(fine.shape[1]):
             to, of = base + (y + pad[0]) * padded.strides[0] + pad[1] * kept * 4, np.int64(fine[image, y].ctypes.data)
             for _ in range(fine.shape[2]):
-                for k in range(0, whole, WIDTH):
-                    store(to + 4 * k, 0, (load(of + 4 * k),))
-                for k in range(whole, kept):
+                for k in range(len(runs)):
+                    store(to + k * BYTES, 0, (load(of + 4 * runs[k]),))
+                for k in range(len(runs) * WIDTH, kept):
                     floats(to)[k] = floats(of)[k]
                 to, of = to + kept * 4, of + fine.strides[2]
         for index in range(len(groups)):
@@ -54,14 +60,21 @@ def _products(
 
 
 class Entries:
-    """For the entries at `places`, which are indices into the weight by axis, and fine images of that height and width.
+    """For the entries at `places`, which are indices into the weight by axis, and fine images of that `size`.
 
     The weight's first axis must be a multiple of eight.
     """
 
-    def __init__(self, places: list[np.ndarray], size: Pair, stride: Pair, padding: Pair, dilation: Pair) -> None:
+    def __init__(
+        self, places: list[np.ndarray], size: Sequence[int], stride: Pair, padding: Pair, dilation: Pair
+    ) -> None:
         output, channel, y, x = places
-        self._shape = (size[0] + 2 * padding[0], size[1] + 2 * padding[1], int(channel.max()) + 1)
+        (channels, height, width), self._runs = size, np.empty(0, np.int64)
+        if channels >= WIDTH:
+            starts = np.minimum(channel // WIDTH * WIDTH, channels - WIDTH)
+            self._runs, run = np.unique(starts, return_inverse=True)
+            channel, channels = run * WIDTH + channel - starts, len(self._runs) * WIDTH
+        self._shape = (height + 2 * padding[0], width + 2 * padding[1], channels)
         self._geometry = padding, stride
         offsets = 4 * np.ravel_multi_index((y * dilation[0], x * dilation[1], channel), self._shape)
         groups: list[list[int]] = []
@@ -77,5 +90,5 @@ class Entries:
         """(images, entries)"""
         images = (each.permute(0, 2, 3, 1).contiguous().numpy() for each in (fine, coarse))
         out = np.empty((len(fine), len(self._groups), SUMS * WIDTH), np.float32)
-        _products(out, *images, self._groups, np.zeros(self._shape, np.float32), *self._geometry)
+        _products(out, *images, self._groups, self._runs, np.zeros(self._shape, np.float32), *self._geometry)
         return torch.from_numpy(out.reshape(len(fine), -1).take(self._columns, 1))

@@ -82,7 +82,7 @@ class KernelGradients(ImageGradients):
             return super()._convolution(fine, coarse, weight, stride, padding, dilation)
         if not len(self.columns[name]):
             return fine.new_empty((len(fine), 0))
-        geometry = (_pair(fine.shape[2:]), *map(_pair, (stride, padding, dilation)))
+        geometry = (fine.shape[1:], _pair(stride), _pair(padding), _pair(dilation))
         if (key := (name, geometry)) not in self._entries:
             axes = torch.meshgrid(*map(torch.arange, weight.shape), indexing="ij")
             self._entries[key] = Entries([sample(axis)[self.columns[name]].numpy() for axis in axes], *geometry)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inversion.cpu.simd import serial
+from ...inversion.cpu.simd import helper, serial
 
 _ROW = 512  # Floats in a row of whole pixels. Loops along such rows run on vectors, however few the channels are.
 
 
-@serial
+@helper
 def _repeated(values: np.ndarray, length: int) -> np.ndarray:
     """Rows of one value for each channel, repeated along a row of pixels."""
     result = np.empty((len(values), length), np.float32)

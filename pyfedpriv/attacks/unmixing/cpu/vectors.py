@@ -1,15 +1,19 @@
 """Vectors of eight channels for numba, which can be added, subtracted and multiplied by a number.
 
-Addresses are plain integers, in bytes. Eight floats fill an AVX register, and divide the width of nearly any layer.
+Addresses are plain integers, in bytes. The inversion's vectors are as wide as the CPU's registers, as it pads its
+images to fit. Here the images are torch's own, and eight divides the width of nearly any layer.
 """
 
 import operator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, register_model
+
+from ...inversion.cpu.simd import operation, pointer
 
 WIDTH = 8
 BYTES = 4 * WIDTH
@@ -34,29 +38,19 @@ _VECTOR = _Channels()
 _SUMS = types.UniTuple(_VECTOR, SUMS)
 
 
-def _at(builder: Any, address: Any, kind: Any, offset: Any = 0) -> Any:
-    offset = address.type(offset) if isinstance(offset, int) else offset
-    return builder.bitcast(
-        builder.gep(builder.inttoptr(address, ir.IntType(8).as_pointer()), [offset]), kind.as_pointer()
-    )
-
-
 def _repeated(builder: Any, number: Any) -> Any:
     first = builder.insert_element(ir.Constant(_FLOATS, None), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), WIDTH), None))
 
 
-@intrinsic
-def zero(_: Any) -> Any:
-    return _VECTOR(), lambda *_: ir.Constant(_FLOATS, None)
+@operation(_VECTOR())
+def zero(builder: Any) -> Any:
+    return ir.Constant(_FLOATS, None)
 
 
-@intrinsic
-def load(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_at(builder, args[0], _FLOATS), align=4)
-
-    return _VECTOR(types.int64), emit
+@operation(_VECTOR(types.int64))
+def load(builder: Any, address: Any) -> Any:
+    return builder.load(pointer(builder, address, _FLOATS), align=4)
 
 
 @intrinsic
@@ -65,7 +59,9 @@ def store(_: Any, address: Any, step: Any, vectors: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for index, vector in enumerate(cgutils.unpack_tuple(builder, args[2])):
-            builder.store(vector, _at(builder, args[0], _FLOATS, builder.mul(args[1], args[1].type(index))), align=4)
+            builder.store(
+                vector, pointer(builder, args[0], _FLOATS, builder.mul(args[1], args[1].type(index))), align=4
+            )
 
     return types.void(types.int64, types.int64, vectors), emit
 
@@ -82,7 +78,7 @@ def add_multiples(_: Any, sums: Any, address: Any, offsets: Any, vectors: Any) -
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         totals, places, rights = (cgutils.unpack_tuple(builder, args[index]) for index in (0, 2, 3))
         for k, offset in enumerate(places):
-            factor = _repeated(builder, builder.load(_at(builder, args[1], ir.FloatType(), offset)))
+            factor = _repeated(builder, builder.load(pointer(builder, args[1], ir.FloatType(), offset)))
             for at, right in zip(range(k, SUMS, len(places)), rights, strict=True):
                 totals[at] = builder.fadd(totals[at], builder.fmul(factor, right, flags=_FUSED), flags=_FUSED)
         return cgutils.pack_array(builder, totals)
@@ -95,27 +91,17 @@ def prefetch(_: Any, address: Any) -> Any:
     """Start fetching this address into the second-level cache. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        given = [_at(builder, args[0], ir.IntType(8)), *map(ir.IntType(32), (0, 2, 1))]
+        given = [pointer(builder, args[0], ir.IntType(8)), *map(ir.IntType(32), (0, 2, 1))]
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
         builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), given)
 
     return types.void(types.int64), emit
 
 
-def _define(operation: Any, instruction: str) -> None:
-    """The operation for a vector on the right, and a vector or a number on the left."""
-
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            first = args[0] if left == _VECTOR else _repeated(builder, args[0])
-            return getattr(builder, instruction)(first, args[1], flags=_FUSED)
-
-        return _VECTOR(left if left == _VECTOR else types.float32, right), emit
-
-    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if b == _VECTOR else None)
+operation(_VECTOR(_VECTOR, _VECTOR), operator.add)(partial(ir.IRBuilder.fadd, flags=_FUSED))
+operation(_VECTOR(_VECTOR, _VECTOR), operator.sub)(partial(ir.IRBuilder.fsub, flags=_FUSED))
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+@operation(_VECTOR(types.float64, _VECTOR), operator.mul)
+def _scaled(builder: Any, number: Any, vector: Any) -> Any:
+    return builder.fmul(_repeated(builder, builder.fptrunc(number, ir.FloatType())), vector, flags=_FUSED)

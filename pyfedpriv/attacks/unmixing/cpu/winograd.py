@@ -2,7 +2,7 @@
 
 Each tile of 4x4 outputs depends on 6x6 inputs d. With g a filter, the tile is A' [(G g G') * (B' d B)] A, where * is
 elementwise. Summed over the input channels, that is one matrix product for each of the 36 places. Unmixing never
-changes the weights, so G g G' is computed once.
+changes the weights, so G g G' is computed once. The inversion's kernels, whose weights differ by prior, cannot.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inversion.cpu.simd import serial
+from ...inversion.cpu.simd import helper, serial
 from .vectors import BYTES, SUMS, WIDTH, add_multiples, load, prefetch, store, zero, zero_sums
 
 GROWTH = 8  # How much larger the transformed weights are: 36 places for 9, and once for each direction.
@@ -23,14 +23,14 @@ _TILES = tuple(range(0, _RUN, BYTES))
 _HALF, _HALF_TILES, _PAIR = SUMS // 2, _TILES[: SUMS // 2], 2 * WIDTH
 
 
-@serial
+@helper
 def _spread(d0: Any, d1: Any, d2: Any, d3: Any, d4: Any, d5: Any) -> Any:
     """B' d"""
     a, b, c, e = d4 - 4.0 * d2, d3 - 4.0 * d1, d4 - d2, d3 - d1
     return 4.0 * d0 + (a - d2), a + b, a - b, c + 2.0 * e, c - 2.0 * e, (d5 - d3) - 4.0 * e
 
 
-@serial
+@helper
 def _gathered(at: int, step: int) -> Any:
     """A' m, for six vectors in memory."""
     m1, m2, m3, m4 = load(at + step), load(at + 2 * step), load(at + 3 * step), load(at + 4 * step)
@@ -38,7 +38,7 @@ def _gathered(at: int, step: int) -> Any:
     return load(at) + a + c, b + 2.0 * e, a + 4.0 * c, load(at + 5 * step) + b + 8.0 * e
 
 
-@serial
+@helper
 def _read_tile(
     corner: int, pixel: int, line: int, y: int, x: int, height: int, width: int, to: int, place: int, spare: int
 ) -> None:
@@ -68,7 +68,7 @@ def _read_tile(
             store(to + 6 * i * place + channel * SUMS, place, row)
 
 
-@serial
+@helper
 def _write_tile(corner: int, pixel: int, line: int, rows: int, columns: int, of: int, place: int, spare: int) -> None:
     """A' m A for all channels, as far as the image has rows and columns left."""
     for channel in range(0, pixel, BYTES):
@@ -83,7 +83,7 @@ def _write_tile(corner: int, pixel: int, line: int, rows: int, columns: int, of:
                     store(at + j * pixel, 0, (row[j],))
 
 
-@serial
+@helper
 def _multiply(to: int, of: int, weights: int, inputs: int) -> None:
     """Eight output channels of one run of tiles, at one place."""
     sums = zero_sums()
@@ -94,7 +94,7 @@ def _multiply(to: int, of: int, weights: int, inputs: int) -> None:
     store(to, BYTES, sums)
 
 
-@serial
+@helper
 def _multiply_pair(to: int, of: int, weights: int, inputs: int) -> None:
     """Sixteen output channels, which need fewer loads for each product. Meanwhile the next weights are fetched."""
     ahead = weights + inputs * 2 * BYTES
