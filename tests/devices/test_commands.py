@@ -101,11 +101,14 @@ def on_a_gpu(request, cli, monkeypatch):
     Path("sweep.toml").write_text(SWEEP)
     monkeypatch.setattr(executors, "Local", in_process)
     with fake_gpu() if request.param == "fake" else nullcontext() as gpu:
-        yield lambda line: cli(*line.split(), "--device=cuda")
-    assert not torch.backends.cudnn.deterministic
-    if gpu:
-        assert gpu.faults == []
-        assert gpu.operations > 100
+
+        def run(line):
+            before, done = gpu and gpu.operations, cli(*line.split(), "--device=cuda")
+            assert not torch.backends.cudnn.deterministic
+            assert not gpu or (gpu.faults, gpu.operations > before + 50) == ([], True)
+            return done
+
+        yield run
 
 
 @pytest.mark.parametrize("name", COMMANDS)
