@@ -88,7 +88,7 @@ class Entries:
 
     def __call__(self, fine: Tensor, coarse: Tensor) -> Tensor:
         """(images, entries)"""
-        images = (each.permute(0, 2, 3, 1).contiguous().numpy() for each in (fine, coarse))
+        images = (np.ascontiguousarray(each.numpy().transpose(0, 2, 3, 1)) for each in (fine, coarse))
         out = np.empty((len(fine), len(self._groups), SUMS * WIDTH), np.float32)
         _products(out, *images, self._groups, self._runs, np.zeros(self._shape, np.float32), *self._geometry)
         return torch.from_numpy(out.reshape(len(fine), -1).take(self._columns, 1))

@@ -58,7 +58,7 @@ def _blend(out: np.ndarray, a: np.ndarray, b: np.ndarray, factors: np.ndarray) -
 def _rows(x: Tensor) -> np.ndarray:
     count, channels, height, width = x.shape
     pixels = math.gcd(height * width, 2 ** (_ROW // channels).bit_length() // 2 or 1)
-    return x.detach().permute(0, 2, 3, 1).contiguous().numpy().reshape(count, -1, pixels * channels)
+    return np.ascontiguousarray(x.numpy(force=True).transpose(0, 2, 3, 1)).reshape(count, -1, pixels * channels)
 
 
 def _blended(like: Tensor, a: np.ndarray, b: np.ndarray, *factors: np.ndarray) -> Tensor:
