@@ -15,6 +15,7 @@ from pyfedpriv.attacks.unmixing.probe import Probe
 from pyfedpriv.core.apart import plain_torch
 from pyfedpriv.core.devices import choose_device, tensor_float
 from pyfedpriv.core.update import snapshot
+from pyfedpriv.data.candidates import Pairs
 from pyfedpriv.data.conditions import Conditions
 
 
@@ -64,6 +65,14 @@ def test_a_fault_planted_in_an_attack_is_caught(tiny, priors, monkeypatch):
     monkeypatch.setattr(mixture, "_gram", lambda rows: torch.eye(len(rows)).double())
     with fake_gpu(), pytest.raises(DeviceFault, match=r"both cuda:0 and cpu.*mixture\.py"):
         Observer(tiny[0], priors, Unmixing(), device="cuda").attack(tiny[1])
+
+
+def test_real_images_beside_rendered_ones_keep_to_the_device(tiny, priors):
+    masks = priors["metal"]
+    mixed = priors | {"metal": Pairs(masks.names, masks.pixels, np.float32(0.3) + masks.pixels / np.float32(4))}
+    with fake_gpu() as gpu:
+        result = Observer(tiny[0], mixed, Unmixing(batches=3, replays=0), device="cuda").attack(tiny[1])
+    assert (gpu.faults, list(result.shares)) == ([], list(priors))
 
 
 def test_a_bank_takes_one_pass_and_waits_for_the_gpu_once(tiny, priors):
