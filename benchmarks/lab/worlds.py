@@ -26,7 +26,7 @@ ROWS = {
     "unlisted-sgd": ("short_sgd", 12),
     "twin": ("adamw100", 4),
     "adamw300": ("adamw300", 12),
-    "adamw1000": ("adamw1000", 6),
+    "adamw1000": ("adamw1000", 12),
 }
 
 
@@ -113,6 +113,6 @@ def worlds(data: Path, split: str) -> list[World]:
         for index in range(4 if report else 2)
     ]
     for index in range(6 if report else 4):
-        rows = tuple(row for row in ROWS if row != "adamw1000" or (report and index < 2)) if index < 4 else ("sgd",)
+        rows = tuple(row for row in ROWS if row != "adamw1000" or (report and index == 1)) if index < 4 else ("sgd",)
         found.append(World(data, split, f"design{index}", norms[index % 2], nodes if index in (2, 3) else layers, rows))
     return found

@@ -7,7 +7,7 @@ With s the etched shapes, g the beam's blur and z white noise, an image is
 where s' is another layer, which the shapes dim by half. Greys are in 0..1, and lengths in pixels.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import cv2
 import numpy as np
@@ -99,6 +99,11 @@ class Microscope:
         varied = {name: value * generator.lognormal(0, _SPREAD) for name, value in asdict(self).items()}
         other, ground = self.random(generator), self.ground + generator.normal(0, _SPREAD * abs(self.contrast))
         return Microscope(**varied | {"ground": ground} | {name: getattr(other, name) for name in _OUTLINES})
+
+    def inverted(self) -> "Microscope":
+        """One that shows the negative of this one's images."""
+        negated = {name: -getattr(self, name) for name in ("contrast", "edges", "detector_x", "detector_y", "beneath")}
+        return replace(self, ground=1 - self.ground, **negated)
 
     def __call__(
         self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None

@@ -163,9 +163,7 @@ def test_a_layer_is_named_only_where_it_beat_another(shares, layer):
 def test_statistics_that_no_replay_moved_are_left_out():
     generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(12) % 3]
     replays = Effects(torch.randn(12, 40, generator=generator), torch.zeros(12, 6))
-    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)], scaled=True).fit(
-        Effects(replays.weights[1], torch.ones(6))
-    )
+    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)]).fit(Effects(replays.weights[1], torch.ones(6)))
     np.testing.assert_allclose(found.shares[0], shares[1], atol=0.1)
 
 
@@ -278,3 +276,20 @@ def test_a_model_too_large_for_a_guess_is_not_replayed_unasked(cells):
     for replays, expected in ((None, 0), (8, 8)):
         observer = Observer(make_task(wide, cells[0]), cells[0], Unmixing(replays=replays), device="cpu")
         assert observer._replayer(update)._cycles(SHORT) == expected
+
+
+def test_a_layer_that_tells_the_classes_apart_is_not_drowned_by_larger_ones_that_do_not():
+    generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(72) % 3]
+    means = torch.randn(3, 16, generator=generator)
+    telling = means[np.arange(72) % 3] + 0.3 * torch.randn(72, 16, generator=generator)
+    sketches = torch.cat([telling, 100 * torch.randn(72, 4096, generator=generator)], 1)
+    known = Effects(sketches[:60], sketches[:60, :0])
+    regression = Regression(known, shares[:60], np.arange(60) // 15, [(4, 4), (64, 64)])
+    found = np.concatenate([regression.fit(Effects(row, row[:0])).shares for row in sketches[60:]])
+    np.testing.assert_allclose(found, shares[60:], atol=0.25)
+
+
+def test_an_inverted_microscope_shows_the_negative():
+    quiet, masks = dataclasses.replace(SCOPE, noise=0, shading=0, scan_lines=0), np.tri(16, dtype=bool)[None]
+    images, negatives = (scope(masks, np.random.default_rng(0)) for scope in (quiet, quiet.inverted()))
+    np.testing.assert_allclose(negatives, 1 - images, atol=0.005)

@@ -47,33 +47,35 @@ def plans(classes: int, folds: int) -> Iterator[Plan]:
 class Clients:
     """Draws clients from the priors. `folds` has, for each fold, its part of each class.
 
-    Masks are rendered by `microscopes`: variations of the `known` one, or else usual ones whose images the starting
-    model reads well, as it has learnt from the federation's own. `conditions` are the polarity and normalisation that
-    it reads best.
+    Masks are rendered by `microscopes`: usual ones whose images the starting model reads well, as it has learnt from
+    the federation's own. If one is `known`, half are variations of it, since the client's may yet be another.
+    `conditions` are the polarity and normalisation that the model reads best.
     """
 
     def __init__(
         self, task: Task, update: Update, folds: list[list[Candidates]], size: int, known: Microscope | None, seed: int
     ) -> None:
         self.folds, self.size, self._seed, generator = folds, size, seed, stream(seed, "microscopes")
-        self.microscopes = [
-            known.varied(generator) if known else Microscope.random(generator) for _ in range(MICROSCOPES)
-        ]
+        self.microscopes = [Microscope.random(generator) for _ in range(MICROSCOPES)]
+        if known and known.contrast < 0:
+            self.microscopes = [microscope.inverted() for microscope in self.microscopes]
         self.conditions, drawn = Conditions(), [own for own in folds[0] if not own.real]
-        if not drawn:
+        if not drawn:  # Only the decoys are rendered.
+            self.microscopes = [known.varied(generator) for _ in self.microscopes] if known else self.microscopes
             return
         masks = np.concatenate([own.like_a_client(-(-TRIAL_IMAGES // len(drawn)), generator).pixels for own in drawn])
         loss = _reader(task, update, masks)
-        some = [microscope(masks, generator) for microscope in self.microscopes[:8]]
+        some = [(known or microscope)(masks, generator) for microscope in self.microscopes[:8]]
         losses = {
             start: np.mean([loss(start.fed(images)) for images in some])
             for start in starts()
             if not (known and start.inverted)
         }
         best = min(losses, key=lambda start: losses[start] * (BETTER_READ if start == Conditions() else 1))
-        if not known:
-            self.microscopes.sort(key=lambda microscope: loss(best.fed(microscope(masks, generator))))
-            del self.microscopes[KEPT_MICROSCOPES:]
+        self.microscopes.sort(key=lambda microscope: loss(best.fed(microscope(masks, generator))))
+        self.microscopes[KEPT_MICROSCOPES:] = (
+            [known.varied(generator) for _ in range(KEPT_MICROSCOPES)] if known else []
+        )
         # A recipe gets images in 0..1, and normalises them itself.
         self.conditions = Conditions(best.inverted) if task.train else best
 

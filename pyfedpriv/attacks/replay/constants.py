@@ -29,6 +29,7 @@ CHANNELS, MOST_ENTRIES = (32, 16, 8), 2**17  # A sketch has the most channels of
 DAMPING = 0.03  # Of a layer's mean variance. From 0.01 to 0.1 the whitening did equally well.
 RIDGE = 0.03  # Of a sketch's squared length. From 0.003 to 0.3 the shares hardly changed.
 LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.
+LEAST_SIGNAL = 0.05  # Of what chance gives a layer. If none tells the classes apart, all then count alike.
 STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
 
 # Calibration

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..unmixing.probe import Effects
-from .constants import LEAST_DEVIATION, NEIGHBOURS, RIDGE, STATISTICS_WEIGHT
-from .sketches import Whitening
+from .constants import LEAST_DEVIATION, LEAST_SIGNAL, NEIGHBOURS, RIDGE, STATISTICS_WEIGHT
+from .sketches import Whitening, directions
 
 
 class Found(NamedTuple):
@@ -25,27 +25,34 @@ def _fit(gram: np.ndarray, shares: np.ndarray, products: np.ndarray, squares: np
     return Found(weights @ shares, np.sqrt((squares + 1 - (weights * (products + 1)).sum(1)).clip(1e-12)))
 
 
+def _relevance(scaled: Tensor, fit: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    """For each entry, how much more its layer differs between the classes than it would by chance."""
+    sizes, chance = [rows * columns for rows, columns in shapes], (fit.trace() - 1) / len(fit)
+    between = (fit @ scaled).square().mean(0).split(sizes)
+    return torch.cat([(layer.mean() - chance).clamp_min(LEAST_SIGNAL * chance).expand_as(layer) for layer in between])
+
+
 class Regression:
-    """Finds shares in updates from `replays` whose `shares` are known. A `scaled` recipe has the client's own rate.
+    """Finds shares in updates from `replays` whose `shares` are known.
 
     The layers, of these `shapes`, are whitened, and each entry is then divided by how much it varies within a class.
-    So what the imaging and chance move counts little.
+    So what the imaging and chance move counts little. A layer counts the more, the better it tells the classes apart.
     """
 
-    def __init__(
-        self, replays: Effects, shares: np.ndarray, folds: np.ndarray, shapes: list[tuple[int, ...]], scaled: bool
-    ) -> None:
-        self.shares, self._folds, self._scaled = shares, folds, scaled
-        known = torch.from_numpy(shares).to(replays.weights)
+    def __init__(self, replays: Effects, shares: np.ndarray, folds: np.ndarray, shapes: list[tuple[int, ...]]) -> None:
+        self.shares, self._folds, self._shapes = shares, folds, shapes
+        known, weights = torch.from_numpy(shares).to(replays.weights), directions(replays.weights, shapes)
         fit = known @ torch.linalg.pinv(known)
-        self._whitened = Whitening(replays.weights - fit @ replays.weights, shapes)
+        self._whitening = Whitening(weights - fit @ weights, shapes)
         self._origins, self._units = [], []
         self._with_statistics = bool((replays.statistics != replays.statistics[0]).any())  # A recipe may freeze them.
-        for part, weight in self._parts(replays):
-            deviation = (part - fit @ part).std(0)
+        for part, weight in zip(self._parts(replays), (1, STATISTICS_WEIGHT), strict=False):
+            deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
+            if not self._units:
+                deviation = deviation / _relevance(centred / deviation, fit, shapes)
             self._origins.append(part.mean(0))
-            length = ((part - part.mean(0)) / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
+            length = (centred / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
             self._units.append(deviation * length / weight)
         self._rows = self._features(replays)
         self._gram = (self._rows @ self._rows.T).double().numpy(force=True)
@@ -53,15 +60,15 @@ class Regression:
         cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
         self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
 
-    def _parts(self, effects: Effects) -> list[tuple[Tensor, float]]:
-        """How far the weights moved tells of the class only if the replays have the client's rate."""
-        weights = self._whitened(effects.weights)
-        parts = [(functional.normalize(weights), 1.0), (effects.statistics, STATISTICS_WEIGHT)]
-        return parts[: 1 + self._with_statistics] + [(weights, 1.0)] * self._scaled
+    def _whitened(self, weights: Tensor) -> Tensor:
+        return directions(self._whitening(directions(weights, self._shapes)), self._shapes)
+
+    def _parts(self, effects: Effects) -> list[Tensor]:
+        return [self._whitened(effects.weights), effects.statistics][: 1 + self._with_statistics]
 
     def _features(self, effects: Effects) -> Tensor:
         parts = zip(self._parts(effects), self._origins, self._units, strict=True)
-        return torch.cat([(part - origin) / units for (part, _), origin, units in parts], 1)
+        return torch.cat([(part - origin) / units for part, origin, units in parts], 1)
 
     def agreement(self, update: Effects, sign: int = 1) -> float:
         """The cosine of an update, or of its negative, with the nearest replays, over the same for a replay."""

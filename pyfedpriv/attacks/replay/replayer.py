@@ -116,7 +116,7 @@ class Replayer:
                 raise ComputationError("The training function diverges on the priors. Check that they suit the model.")
             sketches = Effects(*map(torch.stack, zip(*(row for row, _ in kept), strict=True)))
             shares, folds = np.stack([plan.shares for _, plan in kept]), np.array([plan.fold for _, plan in kept])
-            regression = Regression(sketches, shares, folds, self._sketcher.shapes, scaled=recipe is None)
+            regression = Regression(sketches, shares, folds, self._sketcher.shapes)
             if np.std((regression.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))

@@ -2,29 +2,37 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...core.update import Update
+from ..unmixing.gradients import some_channels
 from .constants import CHANNELS, DAMPING, MOST_ENTRIES
 
 
 class Sketcher:
-    """Keeps a corner of each of the named weights, as a matrix of its first outputs by its first inputs."""
+    """Keeps a part of each of the named weights, as a matrix of some of its outputs by some of its inputs."""
 
     def __init__(self, update: Update, names: list[str], device: torch.device) -> None:
         self._names, self._device = [name for name in names if update.before[name].ndim > 1], device
         for self._channels in CHANNELS:
-            corners = [self._corner(update.before[name]) for name in self._names]
-            if sum(corner.numel() for corner in corners) <= MOST_ENTRIES:
+            samples = [self._sample(update.before[name]) for name in self._names]
+            if sum(sample.numel() for sample in samples) <= MOST_ENTRIES:
                 break
-        self.shapes = [tuple(corner.shape) for corner in corners]
+        self.shapes = [tuple(sample.shape) for sample in samples]
 
-    def _corner(self, weight: Tensor) -> Tensor:
-        return weight[: self._channels, : self._channels].flatten(1).to(self._device, torch.float32)
+    def _sample(self, weight: Tensor) -> Tensor:
+        return some_channels(weight, 0, 1, most=self._channels).flatten(1).to(self._device, torch.float32)
 
     def __call__(self, update: Update) -> Tensor:
         """Before less after, in one vector."""
-        parts = (self._corner(update.before[name]) - self._corner(update.sent[name]) for name in self._names)
+        parts = (self._sample(update.before[name]) - self._sample(update.sent[name]) for name in self._names)
         return torch.cat([part.flatten() for part in parts])
+
+
+def directions(sketches: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    """Each layer with a mean square of 1. How far a layer moves says more of the imaging and rate than of the class."""
+    layers = sketches.split([rows * columns for rows, columns in shapes], 1)
+    return torch.cat([functional.normalize(layer, eps=1e-30) * layer.shape[1] ** 0.5 for layer in layers], 1)
 
 
 def _inverse_root(rows: Tensor) -> Tensor:
