@@ -34,12 +34,12 @@ def _of_result(folder: Path) -> set[str]:
 
 
 def _of_run(folder: Path) -> set[str]:
-    """The truth counts even without a manifest, as it would be taken for the next run's."""
+    """A truth of ours counts even without a manifest, as it would be taken for the next run's."""
     found = _ours(folder / MANIFEST)
     entries = [entry for key in ("updates", "own") if isinstance(found.get(key), list) for entry in found[key]]
     names = [entry.get(key) for entry in entries if isinstance(entry, dict) for key in ("before", "sent")]
     weights = {name for name in (*names, found.get("final")) if isinstance(name, str) and name.endswith(".safetensors")}
-    return weights | ({TRUTH} if (folder / TRUTH).exists() else set())
+    return weights | ({TRUTH} if _ours(folder / TRUTH) else set())
 
 
 def written(folder: Path, marker: str) -> set[Path]:

@@ -105,11 +105,17 @@ def test_a_record_that_fails_is_logged_and_stops_nothing(tmp_path, caplog):
 
 
 def test_an_earlier_run_is_not_replaced_unasked(tmp_path):
-    (tmp_path / "truth.json").write_text("{}")
+    (tmp_path / "truth.json").write_text('{"format": 1}')
     with pytest.raises(InputError, match="force=True"):
         with_parameters(lambda strategy: record_flower(strategy, build(), tmp_path))
     with_parameters(lambda strategy: record_flower(strategy, build(), tmp_path, force=True))
     assert Run(tmp_path).held((0,)) is None
+
+
+def test_force_keeps_a_truth_json_that_is_the_user_s(tmp_path):
+    (tmp_path / "truth.json").write_text('{"chip 1": "metal"}')
+    one_round(record_flower(legacy(), build(), tmp_path, force=True), 1, {5: {}})
+    assert (tmp_path / "manifest.json").exists() and (tmp_path / "truth.json").read_text() == '{"chip 1": "metal"}'
 
 
 def test_force_leaves_nothing_of_a_longer_run_but_the_user_s_files(tmp_path):
