@@ -175,7 +175,7 @@ def test_a_mixture_among_some_rows_is_that_of_those_rows():
 @pytest.mark.parametrize("beam_width", [0, 0.5, 6])
 def test_rendering_on_a_device_blurs_as_on_the_host(beam_width, device):
     masks, imaging = (
-        np.random.default_rng(0).integers(0, 4, (2, 9, 14), np.uint8),
+        np.random.default_rng(0).integers(-1, 4, (2, 9, 14), np.int8),  # With ignored pixels.
         Imaging(deviation=0, shot_noise=0, beam_width=beam_width),
     )
     found = rendering.render(masks, imaging, torch.Generator(device), sem.LEVELS).numpy(force=True) * 255

@@ -17,7 +17,7 @@ from ...settings import Imaging
 def render(masks: np.ndarray, imaging: Imaging, generator: torch.Generator, levels: Sequence[float]) -> Tensor:
     """`sem.render` on the generator's device, with greys in 0..1."""
     device = generator.device
-    cover = on_device(np.array(levels, np.float32), device)[on_device(masks, device).long()]
+    cover = on_device(np.array(levels, np.float32), device)[on_device(masks, device).long().clamp_min(0)]
     if imaging.beam_width:  # A blur along one axis is a matrix: the blur of the identity.
         blurs = (cv2.GaussianBlur(np.eye(side, dtype="f"), (1, 0), imaging.beam_width) for side in masks.shape[1:])
         down, across = (on_device(blur, device) for blur in blurs)
