@@ -42,7 +42,7 @@ class Legend:
     one_channel: bool = False
     """Whether small labels lie in one channel of a colour picture, as some annotation tools save them."""
     white: float | None = None
-    """Among soft masks, the value that a mask of black and white is given for its white, whatever its own depth."""
+    """Among masks of other kinds, the value that one of black and white is given for its white, whatever its depth."""
     numbered: tuple[float, ...] = ()
     """The values in order, if their labels depend on which others the folder happens to hold."""
 
@@ -264,6 +264,10 @@ class _Folder:
             if any(each.reversed_bits for each in self.kinds):
                 self.say("with labels = [0, 255] as a viewer shows them, although their files store white as 0")
             return Legend({}, palettes=self.palettes)
+        if self.palettes and all(_is_binary(each.values) for each in self.kinds if each.palette not in self.palettes):
+            # Beside label maps with a palette, a plain mask's white is label 1. `mask_bytes` writes both kinds.
+            indices = (each.read_by(self.palettes) for each in self.kinds if each.palette in self.palettes)
+            return self.as_small_labels(Legend({}, palettes=self.palettes, white=1), frozenset([0, 1]).union(*indices))
         if _are_small(self.values):
             return self.as_small_labels(Legend({}, palettes=self.palettes), self.values)
         channels = unpacked(list(self.values))

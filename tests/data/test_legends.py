@@ -8,6 +8,7 @@ from PIL import Image
 
 from pyfedpriv import InputError, read_priors
 from pyfedpriv.data.holdings import labelled_alike, read_holding
+from pyfedpriv.data.mask_files import mask_bytes
 from pyfedpriv.data.masks import read_masks, write_masks
 from pyfedpriv.data.synthetic import synthetic_priors
 
@@ -247,3 +248,9 @@ def test_folders_that_share_a_colour_number_it_alike(tmp_path):
     priors = read_priors(tmp_path)
     assert [own.pixels[0].tolist() for own in priors.values()] == np.stack([*MAPS[:2], BINARY[0], MAPS[2]]).tolist()
     assert np.array_equal(labelled_alike([read_holding(tmp_path / "green")], priors)[0][0].examples.pixels[0], MAPS[1])
+
+
+def test_a_plain_mask_beside_our_label_maps_keeps_its_foreground(tmp_path):
+    for name, mask in {"a": BINARY[1], "b": MAPS[0]}.items():
+        (tmp_path / f"{name}.png").write_bytes(mask_bytes(mask))
+    assert np.array_equal(read_masks(tmp_path).pixels, [BINARY[1], MAPS[0]])
