@@ -39,8 +39,9 @@ def test_auto_gives_verdicts_and_a_page_that_no_name_or_truth_changes(cli, run):
     Path("scll/metal").rename(Path("scll", NAME))
     command = shlex.split(html.unescape(re.search("<pre>(.*?)</pre>", page)[1]))
     cli(*command[1:], "--method", "unmix", "--out", "audit", "--force")
+    not_inverted = dict.fromkeys(["score", "resemblance", "trivial_scores"])
     for name, old in ((NAME, "metal"), ("diffusion", "diffusion")):
-        assert result()["classes"][name] == first["classes"][old] | {"score": None, "resemblance": None}
+        assert result()["classes"][name] == first["classes"][old] | not_inverted
     assert (result()["metrics"], result()["priors"]) == (None, [])
     assert sorted(path.name for path in Path("audit").iterdir()) == ["report.html", "result.json"]
     page = Path("audit/report.html").read_text()

@@ -44,7 +44,8 @@ class Regression:
         known, weights = torch.from_numpy(shares).to(replays.weights), directions(replays.weights, shapes)
         fit = known @ torch.linalg.pinv(known)
         self._whitening = Whitening(weights - fit @ weights, shapes)
-        self._origins, self._units = [], []
+        self._origins: list[Tensor] = []
+        self._units: list[Tensor] = []
         self._with_statistics = bool((replays.statistics != replays.statistics[0]).any())  # A recipe may freeze them.
         for part, weight in zip(self._parts(replays), (1, STATISTICS_WEIGHT), strict=False):
             deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
