@@ -47,14 +47,14 @@ class Regression:
         self._origins: list[Tensor] = []
         self._units: list[Tensor] = []
         self._with_statistics = bool((replays.statistics != replays.statistics[0]).any())  # A recipe may freeze them.
-        for part, weight in zip(self._parts(replays), (1, STATISTICS_WEIGHT), strict=False):
+        for is_statistics, part in enumerate(self._parts(replays)):
             deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
-            if not self._units:
+            if not is_statistics:
                 deviation = deviation / _relevance(centred / deviation, fit, shapes)
             self._origins.append(part.mean(0))
             length = (centred / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
-            self._units.append(deviation * length / weight)
+            self._units.append(deviation * length / (STATISTICS_WEIGHT if is_statistics else 1))
         self._rows = self._features(replays)
         self._gram = (self._rows @ self._rows.T).double().numpy(force=True)
         self._directions = functional.normalize(self._whitened(replays.weights))
