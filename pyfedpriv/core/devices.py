@@ -1,7 +1,7 @@
 """Choosing where a model runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -38,13 +38,23 @@ def repeatable() -> Iterator[None]:
 
 @contextmanager
 def tensor_float(allowed: bool) -> Iterator[None]:
-    """Let a GPU's convolutions and matrix products round their inputs to 10 bits (TF32), or forbid it."""
-    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    """Let a GPU's convolutions and matrix products round their inputs to 10 bits (TF32), or forbid it.
+
+    cuDNN has an older switch and two newer ones. All three are set, since `torch.backends.cudnn.flags`, which a model
+    may use, fails while they disagree.
+    """
+    cudnn = torch.backends.cudnn
+    backends = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
+    allowed_before = True
+    with suppress(RuntimeError):  # The caller has set only a newer one, so the older one has its default.
+        allowed_before = cudnn.allow_tf32
     try:
+        cudnn.allow_tf32 = allowed
         for backend in backends:
             backend.fp32_precision = "tf32" if allowed else "ieee"
         yield
     finally:
+        cudnn.allow_tf32 = allowed_before
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision

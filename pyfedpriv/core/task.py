@@ -12,6 +12,7 @@ from torch.nn import functional
 from .apart import copied
 from .errors import InputError
 from .plugins import blaming
+from .recomputing import keeping_activations
 from .seeds import torch_stream
 
 Recipe = Callable[[nn.Module, Tensor, Tensor], object]
@@ -41,6 +42,7 @@ class Task:
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
     train: Recipe | None = None
 
+    @keeping_activations()
     def logits(self, images: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         """The model's answer, with some of its parameters replaced if `weights` are given."""
         inputs = self.transform(images)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..core.apart import copied
 from ..core.errors import InputError
 from ..core.plugins import describe
+from ..core.recomputing import keeping_activations
 from ..core.seeds import torch_stream
 from ..core.task import Task
 from ..data.candidates import Candidates
@@ -59,7 +60,7 @@ def trying(model: nn.Module, shape: tuple[int, ...]) -> Iterator[tuple[nn.Module
     """A copy in training, its layers, and two images of that shape. A failure inside is blamed on its layer."""
     model = copied(model).float().train()
     layers = Layers(model)
-    with torch.enable_grad(), torch_stream(0, "check"):
+    with torch.enable_grad(), torch_stream(0, "check"), keeping_activations():
         try:
             yield model, layers, torch.rand(2, *shape, device=next(model.parameters()).device, requires_grad=True)
         except (InputError, MemoryError):

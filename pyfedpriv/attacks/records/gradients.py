@@ -11,7 +11,7 @@ from ...core.task import Task
 from ...core.update import State, Update
 from ...defences import Defence
 from ..inversion.objective import observed_task
-from ..unmixing.gradients import ImageGradients, some_channels
+from ..unmixing.gradients import ImageGradients, as_matrix, some_channels
 from .constants import BATCH, BATCH_PIXELS, CHANNELS, FEATURES, MOST_DEVIATIONS, MOST_ENTRIES
 from .views import View, as_trained
 
@@ -28,7 +28,8 @@ class Gradients(NamedTuple):
 
 
 def _sample(weight: Tensor, channels: int) -> Tensor:
-    return some_channels(weight, 0, 1, most=channels * (FEATURES if weight.ndim == 2 else 1)).flatten(1).float()
+    most = channels * (FEATURES if weight.ndim == 2 else 1)
+    return as_matrix(some_channels(weight, *range(min(weight.ndim, 2)), most=most)).float()
 
 
 def gradients_at(
@@ -40,11 +41,15 @@ def gradients_at(
     """
     seen = observed_task(task, update, device)
     seen.model.requires_grad_(False)
-    layers = [name for name in update.moved(task.model) if update.before[name].ndim > 1]
+    moved = update.moved(task.model)
+    layers = [name for name in moved if update.before[name].ndim > 1] or moved
     sizes = {most: sum(_sample(update.before[name], most).numel() for name in layers) for most in CHANNELS}
     channels = next((most for most in CHANNELS if sizes[most] <= MOST_ENTRIES), CHANNELS[-1])
     each = ImageGradients(seen, layers, [])
     each.channels, each.features = channels, FEATURES * channels
+    seen.model.load_state_dict(update.sent, strict=False)  # A layer that starts at zero hides those before it.
+    each.check(views[0][0].shape[1:])
+    seen.model.load_state_dict(update.before, strict=False)
 
     count, defence = len(views[0][0]), Defence.parse(update.defence)
     size = min(BATCH, max(2, BATCH_PIXELS // views[0][0][0, 0].numel()))
@@ -54,8 +59,9 @@ def gradients_at(
     for number, point in enumerate(points):
         seen.model.load_state_dict(point, strict=False)
         for at in torch.randperm(count).tensor_split(max(1, count // size)):
-            if not (found := each(*as_trained(views[number % len(views)], at, device))[0]):
-                raise InputError("records reads the weights of convolutions and linear layers, and none of them moved.")
+            found, _ = each(*as_trained(views[number % len(views)], at, device))
+            if not found:
+                raise InputError("None of the weights that the update changed affects the loss. Check the model.")
             rows = torch.cat(list(found.values()), 1)
             for step in defence.steps:
                 rows = step.simulate(rows)

@@ -1,10 +1,11 @@
 """Each image's own part of a batch's weight gradients and of BatchNorm's statistics, from one pass through the model.
 
 Only a sample of each layer is computed: `CHANNELS` of its inputs and outputs. This is the plain form, in torch's
-own operations. `cpu/gradients.py` is a faster one for CPUs.
+own operations. `cpu/gradients.py` is a faster one for CPUs. Parameters that its rules miss go to `general.py`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,15 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
+from ...core.devices import on_device, tensor_float
+from ...core.seeds import stream, torch_stream
 from ...core.task import Task
 from ...core.update import State
 from .constants import CHANNELS
+from .general import autograd_gradients, disagreeing, for_comparing
 
 _NORMS = (functional.batch_norm, functional.group_norm)
+_WIDEST = 4096  # Columns of a weight's matrix. Whitening takes their cube in time.
 
 
 def some_channels(tensor: Tensor, *axes: int, most: int = CHANNELS) -> Tensor:
@@ -41,6 +46,12 @@ def sample(weight: Tensor) -> Tensor:
     return some_channels(weight, *range(min(weight.ndim, 2))).flatten()
 
 
+def as_matrix(weight: Tensor) -> Tensor:
+    """Outputs by inputs. A table, such as a position embedding, would be one very long row, and is split further."""
+    rows = weight.reshape(*weight.shape[:1] or (1,), -1)
+    return rows if rows.shape[1] <= _WIDEST or weight.ndim < 3 else weight.flatten(0, 1).flatten(1)
+
+
 def moments(x: Tensor, clients: int = 1) -> Tensor:
     """A row for each image. The mean of a client's rows is its batch's mean, and then its unbiased variance."""
     x = x.detach().reshape(-1, clients, x.shape[1], x[0, 0].numel())
@@ -55,6 +66,8 @@ class ImageGradients(TorchFunctionMode):
     It reads the weights of convolutions and linear layers. With `offsets` it also reads biases, and the scales of
     BatchNorm and GroupNorm. Those are few, but they move far, and so stand out from a defence's noise. If `columns`
     is set, only those of each sample are kept. `norms` names the BatchNorm layers whose `moments` are wanted.
+
+    Call `check` first. The rules are wrong for a layer that computes its weight from its parameters, for one.
     """
 
     channels = features = CHANNELS  # Sampled along each side of a convolution's weight, and of a linear layer's.
@@ -63,6 +76,8 @@ class ImageGradients(TorchFunctionMode):
         super().__init__()
         self.task, self.names, self.norms, self.offsets = task, names, norms, offsets
         self.columns: State | None = None
+        self.general: list[str] = []  # The parameters that `check` has handed to autograd.
+        self._alone = False  # Whether autograd may take the images one at a time.
         self._names = {id(task.model.get_parameter(name)): name for name in names}
         self._modules = {task.model.get_submodule(name): name for name in norms}
         self._rules: dict[Any, Callable[..., Tensor]] = {
@@ -72,8 +87,55 @@ class ImageGradients(TorchFunctionMode):
         }
         self._norm: str | None = None  # The one that is about to run.
 
+    @tensor_float(False)  # Its rounding would hide whether the two agree.
+    def check(self, image_shape: tuple[int, ...]) -> None:
+        """Compare the rules with autograd on this very model, and leave to autograd what they miss or get wrong.
+
+        Biases and scales that no rule reads stay unread, unless the model trains nothing else.
+        """
+        device = next(self.task.model.parameters()).device
+        images = on_device(stream(0, "rules").random((2, *image_shape), "f"), device)
+
+        def by_autograd(names: list[str], fixed_statistics: bool, alone: bool) -> State:
+            with torch_stream(0, "rules"), torch.enable_grad():
+                task = for_comparing(self.task, fixed_statistics)
+                return autograd_gradients(task, names, images, images, self._sampled, alone)
+
+        rules = ImageGradients(for_comparing(self.task, True), self.names, [], self.offsets)
+        rules.channels, rules.features = self.channels, self.features
+        by_rules: State = {}
+        with torch_stream(0, "rules"), suppress(RuntimeError):  # If the model is at fault, autograd raises it again.
+            by_rules, _ = rules(images, images)
+        weights = {name for name in self.names if self.task.model.get_parameter(name).ndim > 1} or set(self.names)
+        expected = by_autograd([name for name in self.names if name in weights or name in by_rules], True, False)
+        unused = {name for name, rows in expected.items() if name not in by_rules and not rows.any()}
+        self.general = [name for name in disagreeing(by_rules, expected) if name not in unused]
+        self._names = {key: name for key, name in self._names.items() if name in by_rules and name not in self.general}
+        if self.general:
+            together = by_autograd(self.general, False, False)
+            with suppress(RuntimeError, ValueError):  # BatchNorm refuses a single value, for one.
+                self._alone = not any(disagreeing(by_autograd(self.general, False, True), together))
+
     def __call__(self, images: Tensor, labels: Tensor, clients: int = 1) -> tuple[State, State]:
         """The gradients and the moments, by name. Image i belongs to client i % clients, and meets no other's."""
+        gradients, statistics = self._by_rules(images, labels, clients)
+        return gradients | self.by_autograd(images, labels, clients), statistics
+
+    @torch.enable_grad()
+    def by_autograd(self, images: Tensor, labels: Tensor, clients: int = 1) -> State:
+        """The gradients of the `general` parameters alone."""
+        if not self.general:
+            return {}
+        batches = [(images[client::clients], labels[client::clients]) for client in range(clients)]
+        parts = [autograd_gradients(self.task, self.general, *batch, self._sampled, self._alone) for batch in batches]
+        rows = {name: torch.stack([part[name] for part in parts], 1).flatten(0, 1) for name in self.general}
+        return rows if self.columns is None else {name: rows[name][:, self.columns[name]] for name in rows}
+
+    def _sampled(self, weight: Tensor) -> Tensor:
+        most = self.features if weight.ndim == 2 else self.channels
+        return some_channels(weight, *range(min(weight.ndim, 2)), most=most)
+
+    def _by_rules(self, images: Tensor, labels: Tensor, clients: int) -> tuple[State, State]:
         self._images, self._clients = len(images), clients
         self._gradients: State = {}
         self._moments: State = {}
@@ -107,7 +169,8 @@ class ImageGradients(TorchFunctionMode):
             with torch.no_grad():
                 plain = self._run(func, args, kwargs | {"weight": None, "bias": None})
             rules += [(own, partial(self._by_channel, own, by)) for own, by in [(scale, plain), (kwargs["bias"], None)]]
-        if (rules := [rule for rule in rules if id(rule[0]) in self._names]) and len(output) == self._images:
+        # An image may fill several rows in a run, as the windows of a Swin transformer do.
+        if (rules := [rule for rule in rules if id(rule[0]) in self._names]) and len(output) % self._images == 0:
             if not output.requires_grad:  # The backward pass ends here, and computes no shared weight gradient.
                 output = output + output.new_zeros((), requires_grad=True)
             output.register_hook(partial(self._collect, rules))
@@ -117,6 +180,8 @@ class ImageGradients(TorchFunctionMode):
         while rules:  # Emptied, so that each layer's input is freed as the backward pass goes.
             parameter, rule = rules.pop()
             name, found = self._names[id(parameter)], rule(gradient=gradient)
+            if len(found) > self._images:
+                found = found.unflatten(0, (self._images, -1)).sum(1)
             self._gradients[name] = self._gradients[name] + found if name in self._gradients else found
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -171,7 +236,8 @@ class ImageGradients(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Any = None, *, gradient: Tensor) -> Tensor:
         outputs, inputs = (some_channels(each, -1, most=self.features) for each in (gradient, input))
-        return self._kept(weight, torch.einsum("n...o,n...i->noi", outputs, inputs))
+        outputs, inputs = (side.reshape(self._images, -1, side.shape[-1]) for side in (outputs, inputs))
+        return self._kept(weight, outputs.mT @ inputs)
 
     def _by_channel(self, parameter: Tensor, factor: Tensor | None, *, gradient: Tensor) -> Tensor:
         own = some_channels(gradient, 1) * (1 if factor is None else some_channels(factor, 1))

@@ -58,11 +58,12 @@ class Probe:
         self._plain = ImageGradients(
             self.task, update.moved(task.model), [*self._momenta], self._defence.changes_entries
         )
+        self._plain.check(self.task.image_shape)
         self._trial = trial(self._plain, device)
-        if not self._trial.gradients:
+        if not any(update.before[name].ndim > 1 for name in self._trial.gradients):
             raise InputError(
-                "Unmixing reads the weights of convolutions and linear layers, and this update moved none. "
-                "Try --method inversion."
+                "Unmixing reads the weights of layers, and not their biases and scales alone. This update moved no "
+                "such weight that affects the loss. Try --method inversion."
             )
         self._budget = (
             memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9
