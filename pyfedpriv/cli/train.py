@@ -13,6 +13,10 @@ from ..settings.interface import Interface
 from . import display, options
 
 _SPLITTING = ("clients", "alpha", "validation", "split", "keep", "preset")
+_SEEDED_NOISE = (
+    "DP-SGD's noise followed the seed, in some rounds or all. Whoever knows the seed can take it out, so these weights "
+    "have no guarantee. For one, train from the start without --seed."
+)
 data_option = click.option(
     "--data", type=options.PATH, help="An .npz file, class folders, GTSRB or BTSC.  [default: built-in made-up signs]"
 )
@@ -43,13 +47,20 @@ def _fleet(values: dict[str, Any], folders: tuple[Path, ...]) -> Fleet:
 )
 @options.model
 @options.preset
-@options.common()
+@options.out()
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    help="Seeds every random choice.  [default: 0, with a defence's noise from the system]",
+)
+@options.device
+@options.force
 def train(
     data: Path | None,
     folders: tuple[Path, ...],
     model: str | None,
     out: Path,
-    seed: int,
+    seed: int | None,
     device: str,
     force: bool,
     **values: Any,
@@ -57,6 +68,7 @@ def train(
     """Train a classifier or a segmenter on skewed clients. Repeat the command to resume after an interruption."""
     values = options.given(values)
     settings, interface = _fleet(values, folders), Interface().updated(values)
+    secret, seed = seed is None, seed or 0
 
     from ..core.devices import choose_device
     from ..core.outputs import json_bytes, staged
@@ -85,8 +97,11 @@ def train(
         display.warn(*settings.warnings())
         with display.showing_progress() as progress:
             result, state = job(
-                settings, seed=seed, device=chosen, saved=out / PROGRESS, afresh=force, progress=progress
+                settings, seed=seed, device=chosen, saved=out / PROGRESS, afresh=force, secret=secret, progress=progress
             )
+        if result["privacy"] and not result["secret_noise"]:
+            result["privacy"] = None
+            result["warnings"].append(_SEEDED_NOISE)
         display.warn(*(text for text in result["warnings"] if text not in settings.warnings()))
         result["settings"] |= {"data": data and str(data), "model": model}
         measure = "dice" if folders else "accuracy"
@@ -98,7 +113,7 @@ def train(
     if settings.algorithm == "ppflex":
         click.echo(NOTICES[settings.secure.backend])
     if result["privacy"]:
-        click.echo(privacy_text(result["privacy"]))
+        click.echo(privacy_text(result["privacy"], secret=True))
     scored = result["scored_on"]
     click.echo(
         f"{settings.algorithm}, round {settings.rounds}: {measure} {result[measure]:.4f} on {scored['images']:,} "

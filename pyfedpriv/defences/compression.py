@@ -29,14 +29,25 @@ class TopK(Step):
     def apply(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
         return change.index_fill(0, self._dropped(change, payload), 0)
 
+    def apply_for_sum(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
+        """Noise takes the place of the dropped entries. Among zeros, nearly every entry would be one client's own."""
+        dropped = self._dropped(change, payload)
+        bounds = change.new_zeros(len(change))
+        for bound, part in zip(payload.split(bounds).values(), payload.split(change).values(), strict=True):
+            bound.fill_(part.abs().max() if len(part) else 0)
+        bounds = bounds[dropped].clamp(max=self._least_sent(change, dropped, payload))
+        return change.index_copy(0, dropped, (2 * payload.uniform(bounds, random) - 1).to(bounds) * bounds)
+
+    def _least_sent(self, change: "Tensor", dropped: "Tensor", payload: "Payload") -> "Tensor":
+        return change[: payload.trained].abs().index_fill(0, dropped, math.inf).min()
+
     def encoded(self, encoding: Encoding, payload: "Payload") -> Encoding:
         return encoding._replace(entries=math.ceil(self.keep * payload.trained))
 
     def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> "Tensor":
         """The variance of each dropped entry, which may have been as large as the least one that was sent."""
         dropped = self._dropped(sent, payload)
-        least = sent[: payload.trained].abs().index_fill(0, dropped, math.inf).min()
-        return sent.new_zeros(len(sent)).index_fill(0, dropped, least**2)
+        return sent.new_zeros(len(sent)).index_fill(0, dropped, self._least_sent(sent, dropped, payload) ** 2)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +73,11 @@ class Quantise(Step):
         levels = change[: payload.trained].double() / gaps.clamp_min(1e-37) + payload.uniform(gaps, random)
         rounded[: payload.trained] = levels.floor().to(gaps) * gaps
         return rounded
+
+    def apply_for_sum(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
+        """Each entry is then spread evenly over the gap around its level."""
+        rounded = self.apply(change, payload, random)
+        return rounded + (payload.uniform(change, random) - 0.5).to(change) * self._gaps(change, payload)
 
     def encoded(self, encoding: Encoding, payload: "Payload") -> Encoding:
         return encoding._replace(bits=self.bits, scales=len(payload.parameters))

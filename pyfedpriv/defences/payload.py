@@ -1,6 +1,7 @@
 """What a client sends under a defence."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -11,6 +12,21 @@ from ..core.update import State, Update
 from .spec import Defence
 from .step import Encoding, RandomBytes
 
+_ROUNDING = {"rtol": 2**-22, "atol": 2**-30}  # What float32 and a secure mean's fixed point may change.
+_GLANCE = 1024  # Entries. They settle it for nearly every tensor that was trained.
+_FRESH_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
+
+
+def has_moved(before: Tensor, after: Tensor) -> bool:
+    """Whether training changed a tensor, by more than a conversion or a mean of equal values would."""
+    if not (before.is_floating_point() and after.is_floating_point()):
+        return not before.to(after.device, torch.float64).equal(after.double())
+    coarser = max(before.dtype, after.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+    start, end = (value.detach().to(after.device, coarser).reshape(-1) for value in (before, after))
+    if not torch.allclose(start[:_GLANCE].double(), end[:_GLANCE].double(), **_ROUNDING):
+        return True
+    return not start.equal(end) and not torch.allclose(start.double(), end.double(), **_ROUNDING)
+
 
 def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
     return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
@@ -19,11 +35,12 @@ def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
 class Payload:
     """A client's update as one vector of changes: trained parameters first, and then buffers.
 
-    A tied tensor is in it once. Frozen parameters are not, nor are statistics that stay local.
+    A tied tensor is in it once. Statistics that stay local are not, nor are frozen parameters, unless they are among
+    the `thawed`: those that were trained all the same, as when a layer is frozen only after the round.
     """
 
-    def __init__(self, model: nn.Module, defence: Defence) -> None:
-        self.defence, state = defence, model.state_dict(keep_vars=True)
+    def __init__(self, model: nn.Module, defence: Defence, thawed: Collection[str] = ()) -> None:
+        self.defence, self._model, state = defence, model, model.state_dict(keep_vars=True)
         first: dict[int, str] = {}
         self._aliases = {name: first.setdefault(id(value), name) for name, value in state.items()}
         local = batch_norms(model).values() if defence.keeps_statistics else ()
@@ -31,7 +48,10 @@ class Payload:
         buffers = [
             name for key, name in first.items() if not isinstance(state[name], nn.Parameter) and key not in withheld
         ]
-        self.parameters = [name for name in first.values() if state[name].requires_grad]
+        self.statistics = [name for name, value in state.items() if id(value) in withheld]
+        self.parameters = [name for name in first.values() if state[name].requires_grad or name in thawed]
+        weights = [name for name in first.values() if isinstance(state[name], nn.Parameter)]
+        self._frozen = [name for name in weights if not state[name].requires_grad]
         floats = [name for name in buffers if state[name].is_floating_point()]
         self._counters = [] if defence.keeps_counters else [name for name in buffers if name not in floats]
         self.sizes = {name: state[name].numel() for name in (*self.parameters, *floats)}
@@ -57,13 +77,21 @@ class Payload:
         """Each tensor's part of such a vector, as a flat view."""
         return dict(zip(self.sizes, change.split(list(self.sizes.values())), strict=True))
 
-    def defended(self, before: State, after: State, random: RandomBytes) -> State:
-        """The state that the client sends in place of `after`."""
+    def fitted(self, before: State, after: State) -> "Payload":
+        """The payload of one update, which also holds the frozen parameters that moved in it."""
+        thawed = [name for name in self._frozen if has_moved(before[name], after[name])]
+        return Payload(self._model, self.defence, thawed) if thawed else self
+
+    def defended(self, before: State, after: State, random: RandomBytes, *, for_sum: bool = False) -> State:
+        """The state that the client sends in place of `after`. With `for_sum`, it goes into a real secure mean."""
+        return self.fitted(before, after)._defended(before, after, random, for_sum)
+
+    def _defended(self, before: State, after: State, random: RandomBytes, for_sum: bool) -> State:
         sent = dict(after)
         if any(step.changes_entries and not step.trains for step in self.defence.steps):
             change = self.change(before, after)
             for step in self.defence.steps:
-                change = step.apply(change, self, random)
+                change = (step.apply_for_sum if for_sum else step.apply)(change, self, random)
             for name, part in self.split(change).items():
                 sent[name] = (before[name].to(part.device) + part.view(before[name].shape)).to(after[name].dtype)
                 if name.rpartition(".")[2] == "running_var":
@@ -74,6 +102,13 @@ class Payload:
         """A whole state, in which whatever is not sent keeps its value from before."""
         going = {*self.sizes, *self._counters}
         return {name: (sent if own in going else before)[own] for name, own in self._aliases.items()}
+
+    def without_statistics(self, state: State) -> State:
+        """The state with the statistics that stay local as in a new layer, whoever's they were."""
+        return state | {
+            name: torch.full_like(state[name], _FRESH_STATISTICS.get(name.rpartition(".")[2], 0))
+            for name in self.statistics
+        }
 
     def variance(self, update: Update, added: bool = False) -> State:
         """For an observer: the variance of the error that the defence left in each entry of an update.

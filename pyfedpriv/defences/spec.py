@@ -92,8 +92,8 @@ class Defence:
         for step in self.steps:
             step.check(model)
 
-    def privacy(self, *arguments: Any) -> dict[str, Any] | None:
-        return next(filter(None, (step.privacy(*arguments) for step in self.steps)), None)
+    def privacy(self, *arguments: Any, **named: Any) -> dict[str, Any] | None:
+        return next(filter(None, (step.privacy(*arguments, **named) for step in self.steps)), None)
 
 
 def tidied(text: str | None) -> str | None:

@@ -69,6 +69,10 @@ class Step(Settings):
         """What to send in place of a finished update, which is a vector laid out by the payload."""
         return change
 
+    def apply_for_sum(self, change: Tensor, payload: Payload, random: RandomBytes) -> Tensor:
+        """The same for a secure sum, which must show no grid or gaps by which it could be split into its parts."""
+        return self.apply(change, payload, random)
+
     def encoded(self, encoding: Encoding, payload: Payload) -> Encoding:
         """How the update travels after this step."""
         return encoding

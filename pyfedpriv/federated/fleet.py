@@ -1,5 +1,6 @@
 """Training on skewed clients with FedAvg, FedLEx or PPFLex."""
 
+import ssl
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..data.labelled import Labelled
 from ..data.partitions import authors_partition, dirichlet_partition, thinned
 from ..mpc.backends import secure_mean
 from ..settings import Fleet
+from .averaging import check_averageable
 from .classification import accuracy, as_client, classifier_task
 from .guidance import explore, guide_from, guide_from_drift, head_start, schedule
 from .local import use_own_statistics
@@ -99,16 +101,20 @@ def train_workload(
     saved: Path | None = None,
     afresh: bool = False,
     started: State | None = None,
+    secret: bool = False,
     progress: Progress = silent,
 ) -> tuple[dict[str, Any], State]:
     """Train, and return the contents of `result.json` and the final weights.
 
     It keeps its progress in the file `saved`, and resumes from that unless it is to start `afresh`.
     `started` is what `after_head_start` returned, if the head start has been run already.
+    With `secret`, a defence's random numbers come from the system and not from the seed.
     """
     federation, explorers = _federation(work, settings, seed), _explorers(settings, seed)
     task, guided = work.task, settings.algorithm != "fedavg"
     secure, rounds = settings.algorithm == "ppflex", settings.rounds
+    check_averageable(federation.state, secure=secure)
+    federation.secret = ssl.RAND_bytes if secret else None
     free = {"rounds", *settings.secure.flat()}  # Every back end and protocol gives the same bits.
     identity = {name: value for name, value in settings.flat().items() if name not in free} | {"seed": seed}
     if saved:
@@ -120,6 +126,10 @@ def train_workload(
     if earlier:  # It goes on as it began. One that did not record this began when only PPFLex's clients normalised.
         normalise = earlier[0]["identity"].get("normaliser", settings.normalise or ("client" if secure else "server"))
     identity["normaliser"] = normalise
+    # One round with seeded noise voids the guarantee. To refresh, each start explores again, and pays again.
+    began = earlier[0]["identity"] if earlier else {"secret_noise": True}
+    identity["secret_noise"] = secret and began.get("secret_noise", False)
+    identity["explorations"] = began.get("explorations", 0) + 1 if secret and settings.refresh else 1
 
     def load() -> State:
         """Load the global weights into the model. If BatchNorm's statistics stay local, then with client 0's."""
@@ -157,9 +167,8 @@ def train_workload(
     for round in range(rounds):
         turns[federation.participants(round + 1)] += 1
     explorations = np.isin(np.arange(len(sizes)), explorers) * int(guided or bool(settings.head_start))
-    spent = federation.payload.defence.privacy(
-        sizes.tolist(), (federation.training, turns), (settings.exploration(), explorations)
-    )
+    ways = (federation.training, turns), (settings.exploration(), explorations * identity["explorations"])
+    spent = federation.payload.defence.privacy(sizes.tolist(), *ways, secret=identity["secret_noise"])
     processed = int(sizes @ (turns * settings.epochs + explorations * settings.explore_epochs))
     used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate, "normalise": normalise}
     result = {
@@ -169,6 +178,7 @@ def train_workload(
         "images_processed": None if task.train else processed,
         "parameters": sum(value.numel() for value in task.model.parameters()),
         "privacy": spent,
+        "secret_noise": identity["secret_noise"] and federation.payload.defence.random,
         "warnings": [*settings.warnings(), *work.notes, *(resumed_warnings(earlier[0]) if earlier else [])],
         "settings": settings.flat() | used | task.about | {"seed": seed, "device": str(device)},
         "curve": curve,

@@ -1,29 +1,20 @@
 """The federated loop."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from ..core.errors import ComputationError, InputError
+from ..core.errors import ComputationError
 from ..core.seeds import stream, torch_stream
 from ..core.task import Task
 from ..core.update import Aggregator, State, Update, listing, rounded_like, snapshot
 from ..defences import Defence
 from ..defences.payload import Payload
 from ..defences.step import RandomBytes
+from ..mpc.shares import UnshareableError
 from ..settings import Training
+from .averaging import check_averageable, momentum_step, plain_mean
 from .local import Client, check_beside_recipe, train_locally
-
-
-def plain_mean(states: Iterable[State], weights: Sequence[int]) -> State:
-    """The weighted mean in float64, holding one state at a time."""
-    total: State = {}
-    for state, weight in zip(states, weights, strict=True):
-        for name, value in state.items():
-            total.setdefault(name, torch.zeros_like(value, dtype=torch.float64)).add_(value, alpha=weight)
-    return {name: value / sum(weights) for name, value in total.items()}
 
 
 @dataclass
@@ -42,6 +33,8 @@ class Federation:
     guide: str = "step"
     covered: bool = False
     """Whether the clients' data is already their cover, where the defence has one."""
+    secret: RandomBytes | None = None
+    """Where the defence's random numbers come from. Without it they follow the seed, and protect nobody."""
 
     def __post_init__(self) -> None:
         if self.task.train:
@@ -51,6 +44,7 @@ class Federation:
         if not self.covered:
             self.payload.defence.refuse_cover()
         self.state = snapshot(self.task.model)
+        check_averageable(self.state, secure=self.aggregate is not plain_mean)
         self.velocity: State = {}
         self.round = 0
 
@@ -70,7 +64,7 @@ class Federation:
 
         try:
             mean = self.aggregate(sent(), [len(self.clients[index]) for index in chosen])
-        except InputError as error:
+        except UnshareableError as error:
             raise ComputationError(f"Training diverged in round {self.round}: {error} Lower the rate.") from error
         self.accept(mean)
 
@@ -84,20 +78,23 @@ class Federation:
         if self.server_momentum:
             # Buffers are statistics and counters, which momentum would only make lag.
             for name, _ in self.task.model.named_parameters(remove_duplicate=False):
-                change = (self.state[name] - mean[name]).to(self.state[name])
-                velocity = self.velocity.setdefault(name, torch.zeros_like(change))
-                mean[name] = self.state[name] - velocity.lerp_(change, 1 - self.server_momentum)
+                mean[name], self.velocity[name] = momentum_step(
+                    self.state[name], mean[name], self.velocity.get(name), self.server_momentum
+                )
         state = rounded_like(mean, self.state)
-        self.state = self.payload.completed(self.state, state) if self.payload.defence else state
+        if self.payload.defence:
+            state = self.payload.fitted(self.state, state).completed(self.state, state)
+        self.state = state
 
     def train(self, index: int, training: Training) -> State:
         """What one client sends, starting from the global weights. Round 0 is FedLEx's exploration."""
-        return self.defended(self.trained(index, training), index)
+        return self.defended(self.trained(index, training, self.secret), index)
 
     def defended(self, state: State, *purpose: object) -> State:
         if not self.payload.defence:
             return state
-        return self.payload.defended(self.state, state, stream(self.seed, "defence", self.round, *purpose).bytes)
+        random = self.secret or stream(self.seed, "defence", self.round, *purpose).bytes
+        return self.payload.defended(self.state, state, random)
 
     def trained(self, index: int, training: Training, secret: RandomBytes | None = None) -> State:
         """A client's own weights after its training."""

@@ -29,9 +29,10 @@ from ..models.tasks import build_task
 from ..mpc.local import local_mean
 from ..mpc.shares import check_company
 from ..settings import Network, Simulation
+from .averaging import plain_mean
 from .covering import under_cover
 from .local import Client
-from .loop import Federation, plain_mean
+from .loop import Federation
 from .truth import Held, Truth
 
 

@@ -6,17 +6,21 @@ optimiser and any schedule, and their own state is as it would be without guidan
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from ..core.errors import ComputationError
+from ..core.errors import ComputationError, InputError
 from ..core.update import State
 
 Named = Callable[[], Iterable[tuple[str, Tensor]]]
 """Gives the model's parameters by name. It is asked at each step, since moving a model may replace them."""
+
+_STEERED = WeakKeyDictionary[Optimizer, tuple[RemovableHandle, ...]]()
 
 
 class _Hooks:
@@ -44,11 +48,21 @@ class _Hooks:
             self.steered = True
 
 
+def _innermost(optimiser: Optimizer) -> Optimizer:
+    """The optimiser that takes the step. One that wraps it, such as Opacus's, often runs no hooks."""
+    inner = [value for value in vars(optimiser).values() if isinstance(value, Optimizer) and value is not optimiser]
+    return _innermost(inner[0]) if inner else optimiser
+
+
 def steer(optimiser: Optimizer, model: nn.Module, guidance: State) -> None:
-    """Guide every later step of one optimiser, by what the dict `guidance` then holds."""
+    """Guide every later step of one optimiser, by what the dict `guidance` then holds. A second call replaces it."""
+    optimiser = _innermost(optimiser)
+    if not hasattr(optimiser, "_optimizer_step_pre_hooks"):
+        raise InputError(f"{type(optimiser).__name__} runs no hooks, so it cannot be guided. Give a torch optimiser.")
+    for handle in _STEERED.get(optimiser, ()):
+        handle.remove()
     hooks = _Hooks(model.named_parameters, guidance)
-    optimiser.register_step_pre_hook(hooks.before)
-    optimiser.register_step_post_hook(hooks.after)
+    _STEERED[optimiser] = optimiser.register_step_pre_hook(hooks.before), optimiser.register_step_post_hook(hooks.after)
 
 
 @contextmanager

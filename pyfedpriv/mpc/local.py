@@ -19,7 +19,7 @@ Watcher = Callable[[str, tuple[np.ndarray, ...]], None]
 def local_mean(
     states: Iterable[State], weights: Sequence[int], protocol: str = "replicated2k", watch: Watcher | None = None
 ) -> State:
-    """`federated.loop.plain_mean` through secret shares, holding one state at a time."""
+    """`federated.averaging.plain_mean` through secret shares, holding one state at a time."""
     check_company(len(weights))
     sums: dict[str, np.ndarray] = {}  # (party, share that it holds, entry)
     forms: dict[str, tuple[torch.Size, torch.device]] = {}

@@ -21,6 +21,10 @@ LARGEST = 2.0**26
 Shares = tuple[np.ndarray, ...]
 
 
+class UnshareableError(InputError):
+    """A value does not fit the fixed point."""
+
+
 def check_company(clients: int) -> None:
     if not 2 <= clients <= limits.CLIENTS:
         raise InputError(f"A secure mean takes 2 to {limits.CLIENTS:,} clients, not {clients:,}.")
@@ -44,9 +48,9 @@ def encode(values: np.ndarray, weight: float, name: str, out: np.ndarray, less: 
     """Write weight * values, which are flat floats, as ring elements; `less` two shares, if given."""
     unfit = _round(values, weight * SCALE, out, less)
     if unfit and not np.isfinite(values).all():
-        raise InputError(f"{name} holds NaN or infinity, which cannot be shared.")
+        raise UnshareableError(f"{name} holds NaN or infinity, which cannot be shared.")
     if unfit:
-        raise InputError(f"{name} holds {abs(values).max():.4g}; {LARGEST:,.0f} or more could overflow the sum.")
+        raise UnshareableError(f"{name} holds {abs(values).max():.4g}; {LARGEST:,.0f} or more could overflow the sum.")
 
 
 def split(values: np.ndarray, weight: float, name: str) -> Shares:

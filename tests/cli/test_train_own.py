@@ -105,3 +105,15 @@ def test_guidance_scales_the_step_of_any_optimiser(kind, wrapped):
     with pytest.raises(ComputationError, match="It took no step"):
         wrapped = False
         moved({"other": factors})
+
+
+def test_guidance_reaches_the_optimiser_inside_opacus_s_once():
+    opacus = pytest.importorskip("opacus")
+    model, factors = nn.Linear(3, 1, bias=False), torch.tensor([[0, 0.5, 1]])
+    start, inner = model.weight.detach().clone(), torch.optim.SGD(model.parameters(), 1)
+    private = opacus.optimizers.DPOptimizer(inner, noise_multiplier=0, max_grad_norm=10, expected_batch_size=1)
+    for optimiser in (inner, private):
+        steer(optimiser, model, {"weight": factors})
+    opacus.GradSampleModule(model)(torch.ones(1, 3)).sum().backward()
+    private.step()
+    torch.testing.assert_close(start - model.weight, factors)

@@ -1,5 +1,7 @@
 import copy
 import json
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,11 @@ from torch import nn
 from pyfedpriv import InputError, Task, apply_defence, read_update
 from pyfedpriv.defences import Defence, spec
 from pyfedpriv.defences.payload import Payload
+from pyfedpriv.defences.randomness import keyed_bytes
+from pyfedpriv.federated.averaging import plain_mean
 from pyfedpriv.federated.local import Client, train_locally
+from pyfedpriv.federated.loop import Federation
+from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.settings import Training
 
 MODELS = """
@@ -143,6 +149,49 @@ def test_local_statistics_stay_at_home(round):
         apply_defence("secure", *round)
 
 
+@pytest.mark.parametrize("defence", ["local-bn", "local-bn+noise:sigma=0.01"])
+def test_the_client_s_own_statistics_in_before_stay_at_home_too(round, defence):
+    model, first, before = round
+    sent = apply_defence(defence, model, before, {name: value + 1 for name, value in before.items()})
+    assert all(sent[name].equal(first[name]) for name in (*STATISTICS, "1.num_batches_tracked"))
+
+
+@pytest.mark.parametrize("defence", ["local-bn", "noise:sigma=0.001", "topk:keep=0.5", "quantise"])
+def test_a_frozen_layer_that_moved_is_sent_and_defended(round, defence):
+    model, before, after = round
+    sent = apply_defence(defence, model, before, after := after | {"0.weight": before["0.weight"] + 0.19})
+    torch.testing.assert_close(sent["0.weight"], after["0.weight"], rtol=0, atol=0.01)
+    assert sent["0.bias"].equal(before["0.bias"])
+    assert "noise" not in defence or (sent["0.weight"] - after["0.weight"]).std() > 0.0005
+
+
+def test_a_layer_that_only_the_recipe_thaws_reaches_the_global_model():
+    def recipe(model, images, labels):
+        model.bias.data += 0.19
+
+    model = nn.Linear(2, 2)
+    start = model.bias.requires_grad_(False).clone()
+    client = Client(torch.zeros(1, 1, 1, 2), torch.zeros(1))
+    federation = Federation(Task(model, (2,), train=recipe), [client], Training(defence="quantise"), 0)
+    federation.step()
+    torch.testing.assert_close(federation.state["bias"], start + 0.19, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("value", "aggregate", "saying"),
+    [
+        (torch.ones(2, dtype=torch.complex64), plain_mean, "complex numbers in odd"),
+        (torch.tensor([0, -torch.inf]), plain_mean, "infinity in odd before any training"),
+        (torch.tensor([0, -1e9]), local_mean, "or more, in odd before any training"),
+    ],
+)
+def test_weights_that_cannot_be_averaged_are_refused_with_the_cause(value, aggregate, saying):
+    model = nn.Linear(2, 2)
+    model.register_buffer("odd", value)
+    with pytest.raises(InputError, match=saying):
+        Federation(Task(model, (2,)), [], Training(), 0, aggregate)
+
+
 @pytest.mark.parametrize(
     ("defence", "count"),
     [
@@ -245,7 +294,73 @@ def test_epsilon_is_opacus_s_for_the_steps_really_taken(cli, train, monkeypatch)
     privacy = json.loads(Path("out/result.json").read_text())["privacy"]
     assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9)
     assert "does not hide which class a client holds" in done.stdout
-    assert all("noise follows --seed" in text for text in (done.stdout, privacy["protects"]))
+    assert "DP-SGD spent epsilon" in done.stdout and "simulation" not in done.stdout + privacy["protects"]
+
+
+@pytest.mark.parametrize("defence", ["dpsgd", "noise"])
+def test_train_s_noise_is_the_system_s_unless_a_seed_is_given(cli, train, defence):
+    pytest.importorskip("opacus")
+
+    def run(*flags):
+        done = cli(*train("plain"), "--keep=0.05", "--rounds=1", f"--defence={defence}", "--force", *flags)
+        return Path("out/model.safetensors").read_bytes(), done.output
+
+    assert run()[0] != run()[0]
+    weights, said = run("--seed=0")
+    assert weights == run("--seed=0")[0]
+    assert "epsilon" not in said and json.loads(Path("out/result.json").read_text())["privacy"] is None
+
+
+def test_no_epsilon_is_claimed_if_earlier_rounds_had_seeded_noise(cli, train, monkeypatch):
+    pytest.importorskip("opacus")
+    flags = *train("plain"), "--keep=0.05", "--rounds=2", "--defence=dpsgd"
+    with monkeypatch.context() as patch:
+        step = Federation.step
+        patch.setattr(Federation, "step", lambda self: step(self) if self.round == 0 else sys.exit(3))
+        cli(*flags, "--seed=0", code=3)
+    said = cli(*flags).output
+    assert "unfinished training" in said and "no guarantee" in said and "epsilon" not in said
+
+
+class Recording(nn.Linear):
+    """It keeps a moving average of its input: in a buffer that is saved or one that is not, or in a frozen weight."""
+
+    def __init__(self, kind):
+        super().__init__(4, 2)
+        if kind == "parameter":
+            self.average = nn.Parameter(torch.zeros(4), requires_grad=False)
+        else:
+            self.register_buffer("average", torch.zeros(4), persistent=kind != "unsaved")
+        self.rate = 0 if kind == "constant" else 0.1
+
+    def forward(self, images):
+        self.average.data = self.average.lerp(images.mean(0), self.rate)
+        return super().forward(images - self.average)
+
+
+@pytest.mark.parametrize("kind", ["buffer", "unsaved", "parameter", "constant"])
+def test_dpsgd_refuses_a_model_that_records_its_input(kind):
+    pytest.importorskip("opacus")
+    task, client = Task(Recording(kind), (4,), nn.functional.mse_loss), Client(torch.randn(6, 4), torch.randn(6, 2))
+    federation = Federation(task, [client], Training(defence="dpsgd"), 0)
+    with nullcontext() if kind == "constant" else pytest.raises(InputError, match="it writes to average"):
+        federation.step()
+
+
+def test_dpsgd_never_puts_the_same_noise_on_other_gradients():
+    pytest.importorskip("opacus")
+    client = Client(torch.ones(8, 100), torch.ones(8, 50))
+
+    def trained(dropout_seed):
+        model = nn.Sequential(nn.Dropout(), nn.Linear(100, 50, bias=False))
+        nn.init.zeros_(model[1].weight)
+        torch.manual_seed(dropout_seed)
+        task, training = Task(model, (100,), nn.functional.mse_loss), Training(algorithm="fedsgd", defence="dpsgd")
+        train_locally(task, client, training, np.random.default_rng(0), secret=keyed_bytes(b"key", []))
+        return model[1].weight.detach().flatten()
+
+    assert trained(0).equal(trained(0))
+    assert torch.corrcoef(torch.stack([trained(0), trained(1)]))[0, 1].abs() < 0.1
 
 
 def test_dpsgd_refuses_batchnorm_with_the_way_out(cli, train):

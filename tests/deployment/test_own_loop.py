@@ -18,9 +18,9 @@ from pyfedpriv.core.update import rounded_like, snapshot
 from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.deployment.contributor import Contributor
 from pyfedpriv.deployment.messages import packed, unpacked
+from pyfedpriv.federated.averaging import plain_mean
 from pyfedpriv.federated.guidance import combined
 from pyfedpriv.federated.local import Client, train_locally
-from pyfedpriv.federated.loop import plain_mean
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.vectors import VectorLayout
 from pyfedpriv.settings import Training

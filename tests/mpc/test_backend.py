@@ -81,6 +81,16 @@ def test_every_sound_pairing_gives_the_bits_of_local(installation, monkeypatch, 
     assert (three, none) == (3 * one, 0)
 
 
+def test_spdz2k_starts_with_a_fresh_key_every_time(installation):
+    settings, keys = Secure(backend="mp-spdz", protocol="spdz2k"), []
+    with temporary_workspace(check_host(settings)) as workspace:
+        for _ in range(2):
+            running = Running(workspace, Program.fitting(settings, len(VALUES)), settings)
+            running.stop()
+            keys.append({path.read_bytes() for path in workspace.keys.rglob("Player-MAC-Keys-*")})
+    assert len(keys[0]) >= 3 and not keys[0] & keys[1]
+
+
 def test_the_parties_refuse_a_mean_of_too_few(start):
     running = start()
     for client in (1, 2):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pyfedpriv import InputError
 from pyfedpriv.core import limits
-from pyfedpriv.federated.loop import plain_mean
+from pyfedpriv.federated.averaging import plain_mean
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.shares import LARGEST, SCALE, deal, split
 from pyfedpriv.settings.protocols import PROTOCOLS

@@ -43,6 +43,9 @@ class Party:
         self.arguments, port = list(map(int, name.split("-")[1:])), int(Path("Programs/Public-Input", name).read_text())
         self.protocol, self.method, self.chunk, self.chunks, self.fewest, self.keeps, self.pooled = self.arguments
         self.number, self.width, self.random = number, 16 if self.protocol == SPDZ else 8, random.Random(0)
+        if self.protocol == SPDZ and not (key := Path(f"Player-Data/3-Z64,64-64/Player-MAC-Keys-P{number}")).exists():
+            key.parent.mkdir(exist_ok=True)
+            key.write_bytes(random.randbytes(16))  # As MP-SPDZ does, which reuses a key that it finds.
         ports = [int(line.split(":")[1]) for line in Path("hosts").read_text().split()]
         listener = socket.create_server(("127.0.0.1", ports[number]))
         self.peers = {peer: dial(ports[peer]) for peer in range(number)}

@@ -54,6 +54,7 @@ class Parties:
     """The processes of some or all of the three parties, which end together."""
 
     def __init__(self, workspace: Workspace, program: Program, numbers: Iterable[int], isolate: bool) -> None:
+        workspace.forget_secrets()
         self.logs = {number: workspace.folder / f"party-{number}.log" for number in numbers}
         commands = {str(log): workspace.command(program, number) for number, log in self.logs.items()}
         for log in self.logs.values():

@@ -67,6 +67,14 @@ class Workspace:
             self.trust(made.certificate)
         return made
 
+    def forget_secrets(self) -> None:
+        """Remove what earlier parties stored. SPDZ2k would reuse its MAC key, which an abort may have given away."""
+        for path in (*self.keys.iterdir(), *(self.folder / "Persistence").iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.suffix not in (".pem", ".key", ".0"):
+                path.unlink()
+
     def command(self, program: Program, party: int) -> list[str]:
         protocol = PROTOCOLS[program.protocol]
         flags = ["-v", "-o", "no_memory_output", "-OF", "."]  # Without -OF, only party 0 prints why it refused.
