@@ -14,7 +14,7 @@ from ..data.candidates import Pairs, Priors
 from ..data.imaging_fit import FittedImaging
 from ..federated.truth import Held
 from .metrics import cell_metrics, held_classes, membership_metrics
-from .verdicts import NONE_STANDS_OUT, ONE_LIBRARY, Verdicts, decide, judge, next_step, objection
+from .verdicts import NONE_STANDS_OUT, ONE_LIBRARY, Verdicts, cleared, decide, judge, next_step, objection
 
 FORMAT = 1
 
@@ -130,6 +130,7 @@ class Result:
             "trivial_scores": found and found.trivial(name),
             "share": estimate and estimate.share,
             "verdict": self.verdicts[name],
+            "cleared": name in cleared(self.unmixed, self._decision),
             "interval": estimate and [estimate.low, estimate.high],
             "present_above": estimate and estimate.present_above,
             "deviation": estimate and estimate.deviation,

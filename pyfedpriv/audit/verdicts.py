@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from ..attacks.unmixing.constants import WORST_RATIO
+from ..attacks.unmixing.calibration import Estimate
+from ..attacks.unmixing.constants import LEAST_SHARE, WORST_RATIO
 from ..attacks.unmixing.unmixer import Unmixed
 from ..defences import Defence
 
 _LEAST_RESEMBLANCE = 0.1
 _SIGNIFICANCE = 0.05
+_CLEAR_OF_NOISE = 2  # Deviations by which a whole class must pass what is found of it in rounds without it.
 MOST_OTHER = 0.35
 MOST_DISTANCE = 0.5  # Of the weights' length. Gradients at the start cannot speak for a round that went further.
 _LONG_ROUND = 50  # Steps after which a poor fit by gradients is more likely due to the round than to the priors.
@@ -117,6 +119,25 @@ def judge(found: Unmixed) -> Verdicts:
         )
     summary = f"Undecided: {reason}." + (f" The layer is {layer}." if layer else "")
     return Verdicts(classes, summary, ranked[0] if present else None, layer)
+
+
+def _could_stand_out(estimate: Estimate, replays: int) -> bool:
+    """Whether a client that trained on this class alone, and not on its cover, would have been found."""
+    if not replays:
+        return estimate.present_above < 1
+    # Under replays the threshold moves with the update, so the spread of the replays' own shares decides.
+    whole_class = float((estimate.least - estimate.without).mean()) / LEAST_SHARE
+    return whole_class > float(estimate.without.mean()) + _CLEAR_OF_NOISE * estimate.deviation
+
+
+def cleared(unmixed: Unmixed | None, verdicts: Verdicts) -> set[str]:
+    """The classes that the audit could have seen, and that did not stand out. Only these let a gate pass.
+
+    The inversion alone is not calibrated, and clears none. Under cover no class is absent, as all are in the mixture.
+    """
+    if unmixed and verdicts.summary == NONE_STANDS_OUT:
+        return {name for name, estimate in unmixed.estimates.items() if _could_stand_out(estimate, unmixed.replays)}
+    return {name for name, verdict in verdicts.classes.items() if verdict == "absent"}
 
 
 def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: bool, imaging: bool) -> str:

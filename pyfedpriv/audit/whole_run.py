@@ -124,7 +124,7 @@ def _summary(rows: list[dict[str, Any]]) -> str:
 
 
 def whole_run(audits: dict[Place, Audit], false_alarms: float) -> dict[str, Any]:
-    """The run's own `result.json`. A class is present if it is so anywhere, and absent if everywhere."""
+    """The run's own `result.json`. A class is present if it is so anywhere, and absent or cleared if everywhere."""
     (each, rate), first = rates(audits, false_alarms), next(iter(audits.values()))
     rows = [_row(sender, own, audits, rate) for sender, own in _by_sender(audits).items()]
 
@@ -132,7 +132,8 @@ def whole_run(audits: dict[Place, Audit], false_alarms: float) -> dict[str, Any]
         own = [audit["classes"][name] for audit in audits.values()]
         present, absent = any(name in row["present"] for row in rows), all(e["verdict"] == "absent" for e in own)
         verdict = "present" if present else "absent" if absent else "undecided"
-        return {"score": None, "share": max(entry["share"] for entry in own), "verdict": verdict}
+        cleared = not present and all(entry["cleared"] for entry in own)
+        return {"score": None, "share": max(entry["share"] for entry in own), "verdict": verdict, "cleared": cleared}
 
     return {
         "format": FORMAT,

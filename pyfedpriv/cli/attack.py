@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     flag_value="",
     multiple=True,
     metavar="[CLASS]",
-    help="Exit with 3 if any class, or this one, is present. Passing proves no safety.",
+    help="Exit with 3 if any class, or this one, is present, and with 4 if the audit cannot tell.",
 )
 @options.preset
 @options.common("audit")
@@ -129,7 +129,7 @@ def attack(
         places = chosen_places(Run(run), client or [0], round, pool)
         each = for_each_update(settings.attack_alone(), values, places)
         job: Any = partial(attack_observed, model=module, priors=priors, settings=each, **common)
-        return gate(fail_if_present, audit_run(places, read, job, settings.unmixing.false_alarms, out, force, chosen))
+        return gate(fail_if_present, [audit_run(places, read, job, settings.unmixing.false_alarms, out, force, chosen)])
     if isinstance(round, str):
         raise InputError("--round all reads a run folder. Give --run, from `simulate --keep N`.")
     if run:
@@ -144,8 +144,8 @@ def attack(
         settings = settings.updated(options.given({"rounds": round}))
         everyone = list(range(len(priors)))
         job = partial(_simulate_and_attack, everyone if "all" in client else clients, module, priors, settings)
-    present = _publish(partial(job, **common), out, force, chosen)
-    gate(fail_if_present, present)
+    results = _publish(partial(job, **common), out, force, chosen)
+    gate(fail_if_present, [result.to_dict() for result in results])
 
 
 @click.command()
@@ -179,9 +179,9 @@ def _simulate_and_attack(
     yield from attack_clients(task, [u for u in updates if set(u.clients) & set(clients)], priors, settings, **common)
 
 
-def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> set[str]:
-    """Write and print the results, and return the classes that are present. Several clients get a folder each."""
-    from ..core.outputs import staged
+def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> list["Result"]:
+    """Write and print the results, and return them. Several clients get a folder each."""
+    from ..core.outputs import staged, write_files
     from ..report.attack import attack_files
 
     with staged(out, marker="result.json", force=force) as stage:
@@ -189,10 +189,9 @@ def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, cho
             results = [dataclasses.replace(each, settings=each.settings | chosen) for each in job(progress=progress)]
         folders = [f"client-{each.update['clients'][0]}" if len(results) > 1 else "" for each in results]
         for folder, result in zip(folders, results, strict=True):
-            (stage / folder).mkdir(exist_ok=True)
-            for name, data in attack_files(result, options.command_line()).items():
-                (stage / folder / name).write_bytes(data)
+            write_files(stage / folder, attack_files(result, options.command_line()))
     for folder, result in zip(folders, results, strict=True):
         print_result(result)
         click.echo(f"Wrote report.html and result.json to {out / folder}")
-    return {name for each in results for name, verdict in each.verdicts.items() if verdict == "present"}
+        display.private_folder(out / folder)
+    return results

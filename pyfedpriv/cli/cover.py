@@ -56,7 +56,7 @@ def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, s
         f"Wrote {result['covered']:,} pairs of {size_text(shape)} pixels to {out}, in equal parts of "
         f"{', '.join(priors)}. They keep {result['own_layouts_kept']:,} of your {result['own_pairs']:,} layouts, and "
         "all their images are drawn. pixels.toml lists the masks' values"
-        f"{', and preview.png shows drawn images below real ones' * result['fitted_to_real_images']}.\n"
+        f"{', and private/preview.png shows drawn images below real ones' * result['fitted_to_real_images']}.\n"
         f"Train on them alone, in every round. {result['gives_away']}\n"
         f"Next: audit a round with --defence cover:keep={keep}, and see what it costs with 'pyfedpriv defend'."
     )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import click
 from rich import box, progress
@@ -11,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.progress import Progress
+from ..core.written import PRIVATE
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -22,6 +24,12 @@ def note(text: str) -> None:
 def warn(*texts: str) -> None:
     for text in texts:
         note(f"Warning: {text}")
+
+
+def private_folder(out: Path) -> None:
+    """Say where a result has pictures that must not be forwarded, if it has any."""
+    if (out / PRIVATE).is_dir():
+        click.echo(f"Pictures that come from your data are in {out / PRIVATE}. Leave it out of what you forward.")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

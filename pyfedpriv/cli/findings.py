@@ -1,6 +1,6 @@
 """An attack's result on standard output, and in the exit status."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..audit.result import Result
 
 _CELLS = 5
-_TRIPPED = 3  # The exit status of a gate.
+_TRIPPED, _COULD_NOT_TELL = 3, 4  # The exit statuses of a gate.
 
 
 def _figures(metrics: dict[str, float] | None) -> str:
@@ -76,13 +76,26 @@ def check_gate(watched: Collection[str], classes: Collection[str]) -> None:
         )
 
 
-def gate(watched: Collection[str], present: Collection[str]) -> None:
-    """Exit with 3 if a watched class is present. The empty name watches every class."""
-    if found := sorted(name for name in present if name in watched or "" in watched):
-        click.echo(f"The gate tripped. Present: {', '.join(found)}.")
+def gate(watched: Collection[str], results: Sequence[dict[str, Any]]) -> None:
+    """Pass only if every result clears every watched class. The empty name watches every class.
+
+    The `results` are the contents of `result.json`.
+    """
+    if not watched:
+        return
+    entries = [
+        (name, entry)
+        for result in results
+        for name, entry in result["classes"].items()
+        if name in watched or "" in watched
+    ]
+    if present := sorted({name for name, entry in entries if entry["verdict"] == "present"}):
+        click.echo(f"The gate tripped. Present: {', '.join(present)}.")
         raise click.exceptions.Exit(_TRIPPED)
-    if watched:
-        click.echo(
-            f"The gate passed: no {'' if '' in watched else 'watched '}class was called present. That proves no "
-            "safety, as an undecided audit passes too, and a better informed observer may succeed."
-        )
+    if undecided := sorted({name for name, entry in entries if not entry["cleared"]}):
+        click.echo(f"The gate could not tell, and so did not pass. Undecided: {', '.join(undecided)}.")
+        raise click.exceptions.Exit(_COULD_NOT_TELL)
+    click.echo(
+        f"The gate passed: the audit could read what was sent, and no {'' if '' in watched else 'watched '}class stood "
+        "out. That proves no safety, as a better informed observer may succeed."
+    )

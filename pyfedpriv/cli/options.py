@@ -1,6 +1,7 @@
 """Flags that several commands share, and how help lists them."""
 
 import dataclasses
+import functools
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -29,7 +30,6 @@ seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds every random choice."
 )
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
-force = click.option("--force", is_flag=True, help="Replace an earlier result.")
 model = click.option("--model", metavar="FILE.py:FUNCTION", help="A function that returns your own torch.nn.Module.")
 weights = click.option("--weights", type=PATH, metavar="FILE", help="Start from this checkpoint.")
 priors = click.option(
@@ -63,6 +63,31 @@ class NumberOrAll(click.ParamType):
 def out(default: str | None = None) -> Decorator:
     choice: dict[str, Any] = {"default": default, "show_default": True} if default else {"required": True}
     return click.option("--out", type=PATH, metavar="DIR", help="The folder to write.", **choice)
+
+
+def _inputs(flags: dict[str, Any]) -> Iterator[Path]:
+    """The files and folders that a command reads. A checkpoint may be followed by a key, as in last.ckpt:ema."""
+    for name, given in flags.items():
+        for value in given if isinstance(given, tuple) else [given]:
+            if name != "out" and value is not None and (isinstance(value, Path) or name == "imaging_from"):
+                path = Path(value)
+                yield path if path.exists() else path.parent / path.name.rsplit(":", 1)[0]
+
+
+def force(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --force to a command, and check its --out before it runs."""
+
+    @functools.wraps(command)
+    def checked(**flags: Any) -> None:
+        from ..core.outputs import check_output
+
+        context = click.get_current_context()
+        name = context.command_path.removeprefix(context.find_root().command_path).strip()
+        if flags["out"] is not None:
+            check_output(flags["out"], "attack" if name == "demo" else name, _inputs(flags))
+        command(**flags)
+
+    return click.option("--force", is_flag=True, help="Replace an earlier result of this command.")(checked)
 
 
 def common(default: str | None = None) -> Decorator:

@@ -13,9 +13,10 @@ from ..audit.observed import Observed
 from ..audit.result import Result
 from ..audit.whole_run import Audit, Place, drowned, rates, whole_run
 from ..core.errors import InputError
-from ..core.outputs import staged, write_together
+from ..core.outputs import staged, write_files, write_together
 from ..core.release import release
 from ..core.seeds import digest
+from ..core.written import PRIVATE
 from ..federated.runs import Run
 from ..report.attack import attack_files
 from ..report.whole_run import headline, shown, whole_run_files
@@ -69,8 +70,8 @@ def audit_run(
     out: Path,
     force: bool,
     chosen: dict[str, Any],
-) -> set[str]:
-    """Write and print the result, and return the classes that are present. The same command resumes.
+) -> dict[str, Any]:
+    """Write and print the result, and return the contents of its `result.json`. The same command resumes.
 
     Finished audits wait in a hidden folder, so an earlier result stays whole until the last one is done.
     """
@@ -95,8 +96,7 @@ def audit_run(
         audit(drowned(audits))
         progress("Auditing updates", len(places), len(places))
         shutil.copytree(waiting, stage, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
-        for name, data in whole_run_files(found := whole_run(audits, false_alarms), command).items():
-            (stage / name).write_bytes(data)
+        write_files(stage, whole_run_files(found := whole_run(audits, false_alarms), command))
     shutil.rmtree(out / _UNFINISHED)
     click.echo(f"{headline(found)}. {found['summary']}")
     display.table(
@@ -113,4 +113,6 @@ def audit_run(
     )
     display.warn(*found["warnings"])
     click.echo(f"Wrote report.html and result.json to {out}, and a report for each update in its folders")
-    return {name for row in found["clients"] for name in row["present"]}
+    if any(out.glob(f"*/*/{PRIVATE}")):
+        click.echo(f"Pictures that come from your data are in their {PRIVATE}/. Leave those out of what you forward.")
+    return found

@@ -3,19 +3,18 @@
 import json
 import math
 import os
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from . import replacing, swapping
 from .errors import ComputationError, InputError
-from .written import written
+from .written import commands_in, written
 
 _LOCK = ".pyfedpriv.lock"
-_STAGE = ".pyfedpriv.partial"
 
 
 def contents(folder: Path) -> list[Path]:
@@ -35,6 +34,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{folder} cannot be used as a folder ({error.strerror}). Give another --out.") from error
     try:
+        swapping.finish_moves(folder)
         yield
     finally:
         (folder / _LOCK).unlink(missing_ok=True)
@@ -44,6 +44,14 @@ def locked(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
+def check_output(out: Path, command: str, inputs: Iterable[Path] = ()) -> None:
+    """Before any work, refuse an output that would replace an input, or what another command or the user wrote."""
+    if (out / swapping.READY).exists():
+        with locked(out):  # That finishes the moves of a command that was killed.
+            pass
+    replacing.require_replaceable(out, command, inputs)
+
+
 @contextmanager
 def staged(
     folder: Path, *, marker: str | None = None, force: bool = False, adding: bool = False, resumes: str | None = None
@@ -51,42 +59,45 @@ def staged(
     """Yield an empty folder, whose files move into `folder` if the block succeeds.
 
     A folder that holds anything is refused, unless with `force` or `adding`, or it has the file that work `resumes`
-    from. The `marker` is the file that readers open first, and is absent meanwhile. What the earlier marker's result
-    wrote is removed, unless the new one names it too. Of other files, only those of the same name are replaced.
+    from. The `marker` is the file that readers open first. The earlier marker's result must be of the same command,
+    and its files are removed, unless the new marker names them too. Only `adding` may replace any other file.
     """
     with locked(folder):
         if contents(folder) and not (force or adding or (resumes and (folder / resumes).exists())):
             raise InputError(f"{folder} already holds files. Give another --out, or --force to replace the result.")
-        stage = folder / _STAGE
-        shutil.rmtree(stage, ignore_errors=True)
+        swapping.clear_stage(folder)
+        stage = folder / swapping.STAGE
         stage.mkdir()
         try:
             yield stage
-            files = sorted((path for path in stage.rglob("*") if path.is_file()), key=lambda path: path.name == marker)
-            targets = [folder / path.relative_to(stage) for path in files]
-            earlier = written(folder, marker) - written(stage, marker) if marker else set()
-            stale = {folder / name for name in earlier} - set(targets)
-            for target in targets:
-                target.parent.mkdir(parents=True, exist_ok=True)
-            markers = [path for path in (*targets, *stale) if path.name == marker]
-            _move(list(zip(files, targets, strict=True)), [*markers, *stale])
-            for emptied in sorted({up for path in stale for up in path.parents if folder in up.parents}, reverse=True):
-                with suppress(OSError):
-                    emptied.rmdir()
+            names = {path.relative_to(stage) for path in stage.rglob("*") if path.is_file()}
+            earlier = written(folder, marker) if marker else set()
+            for command in commands_in(stage):
+                replacing.refuse_other_results(folder, command)
+            if not adding:
+                replacing.refuse_other_files(folder, sorted(names), earlier)
+            replaced = names | (earlier - written(stage, marker) if marker and adding else earlier)
+            if adding or not swapping.exchanged(folder, replaced):
+                swapping.move_in(folder, replaced)
         finally:
-            shutil.rmtree(stage)
+            swapping.clear_stage(folder)
 
 
-def _move(moves: list[tuple[Path, Path]], removals: Sequence[Path] = ()) -> None:
-    """Remove files, and move others into place. That destroys the earlier result, so it goes on after Ctrl-C."""
+def write_files(stage: Path, files: Mapping[str, bytes]) -> None:
+    """Write files into a stage. A name may begin with a subfolder."""
+    for name, data in files.items():
+        (stage / name).parent.mkdir(parents=True, exist_ok=True)
+        (stage / name).write_bytes(data)
+
+
+def _move(moves: list[tuple[Path, Path]]) -> None:
+    """Move files into place. That destroys the earlier ones, so it goes on after Ctrl-C."""
     try:
-        for path in removals if all(source.exists() for source, _ in moves) else ():
-            path.unlink(missing_ok=True)
         for source, target in moves:
             if source.exists():
                 source.replace(target)
     except KeyboardInterrupt:
-        _move(moves, removals)
+        _move(moves)
         raise
 
 

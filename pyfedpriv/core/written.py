@@ -1,4 +1,4 @@
-"""Which files in a folder an earlier result wrote, so that replacing it removes those and none of the user's.
+"""Which command wrote the result in a folder, and which files are that result's and not the user's.
 
 Each result tells by its own contents, so those of earlier releases do too.
 """
@@ -7,24 +7,42 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from . import limits
 
 RESULT, MANIFEST, TRUTH = "result.json", "manifest.json", "truth.json"
+PROGRESS = "progress.safetensors"
+PRIVATE = "private"  # The folder, inside a result, of every picture that comes from a user's data.
+SHEET = "contact-sheet.png"  # `cells` draws it beside the classes of priors.
+RECORDER = "Flower recorder"
 
-# The files beside a `result.json` in which that key is filled in.
-_BESIDE = {
-    "method": ("report.html",),  # attack
-    "priors": ("reconstructions.png", "scores.png"),  # attack, where it inverted any
-    "records": ("report.html",),  # records
-    "defences": ("report.html", "trade-off.png"),  # defend
-    "covered": ("pixels.toml",),  # cover, beside its pairs
-    "fitted_to_real_images": ("preview.png",),  # cover
-    "scored_on": ("model.safetensors", "accuracy.png"),  # train
-    "rounds": ("model.safetensors",),  # mpc coordinator. Its record of openings must outlast every training.
+# The command that wrote a `result.json` with that key. The first key that is found decides.
+_COMMAND_BY_KEY = {
+    "records": "records",
+    "covered": "cover",
+    "defences": "defend",
+    "scored_on": "train",
+    "method": "attack",
+    "views": "labels",
+    "histogram": "labels",
+    "rounds": "mpc coordinator",
+}
+# The files that a command always writes.
+ALWAYS_WRITTEN = {
+    "attack": (RESULT, "report.html"),
+    "records": (RESULT, "report.html"),
+    "defend": (RESULT, "report.html", "trade-off.png"),
+    "cover": (RESULT, "pixels.toml"),
+    "train": (RESULT, "model.safetensors", "accuracy.png"),
+    "labels": (RESULT,),
+    "mpc coordinator": (RESULT, "model.safetensors"),  # Its record of openings must outlast every training.
+    "simulate": (MANIFEST, TRUTH, "final.safetensors"),
+    RECORDER: (MANIFEST,),
 }
 
 
-def _ours(path: Path) -> dict[str, Any]:
+def _read_ours(path: Path) -> dict[str, Any]:
     """The contents of a JSON file of ours. Empty for any other file."""
     try:
         value = json.loads(path.read_bytes())
@@ -38,30 +56,82 @@ def cover_name(index: int) -> str:
     return f"{index:05}.png"
 
 
-def _of_result(folder: Path) -> set[str]:
-    found = _ours(folder / RESULT)
-    count = min(found["covered"], limits.MASKS_PER_CLASS) if type(found.get("covered")) is int else 0
-    pairs = {f"{part}/{cover_name(index)}" for part in ("images", "masks") for index in range(count)}
-    return {RESULT, *pairs, *(name for key in _BESIDE if found.get(key) for name in _BESIDE[key])} if found else set()
+def _command_of(result: dict[str, Any]) -> str | None:
+    return next((command for key, command in _COMMAND_BY_KEY.items() if key in result), None)
 
 
-def _of_run(folder: Path) -> set[str]:
+def _client_folders(folder: Path) -> list[str]:
+    """The folders that an attack on several clients has written."""
+    numbered = [path for path in folder.glob("client-*") if path.name.removeprefix("client-").isdecimal()]
+    return [path.name for path in numbered if _command_of(_read_ours(path / RESULT)) == "attack"]
+
+
+def _trainer_of(progress: Path) -> str | None:
+    """The command that left an unfinished training. Only a coordinator is told the classes."""
+    try:
+        with safe_open(progress, "numpy") as file:
+            identity = json.loads(file.metadata()["progress"])["identity"]
+    except (SafetensorError, OSError, LookupError, TypeError, ValueError):
+        return None
+    return "mpc coordinator" if "classes" in identity else "train"
+
+
+def commands_in(folder: Path) -> set[str]:
+    """The commands whose work, finished or not, lies in a folder."""
+    commands = {_command_of(_read_ours(folder / RESULT)), _trainer_of(folder / PROGRESS)}
+    if _client_folders(folder):
+        commands.add("attack")
+    if manifest := _read_ours(folder / MANIFEST):
+        commands.add(RECORDER if "nodes" in manifest else "simulate")
+    if _read_ours(folder / "sweep.json"):
+        commands.add("sweep")
+    if (folder / SHEET).exists():
+        commands.add("cells")
+    return {command for command in commands if command}
+
+
+def _private_picture(folder: Path, name: str) -> str:
+    """Release 0.1.0 had no private folder, and wrote such pictures beside the report."""
+    return f"{PRIVATE}/{name}" if (folder / PRIVATE / name).exists() else name
+
+
+def _files_of_result(folder: Path) -> set[str]:
+    result = _read_ours(folder / RESULT)
+    if not (command := _command_of(result)):
+        return set()
+    names = set(ALWAYS_WRITTEN[command])
+    if command in ("attack", "records"):
+        names.add(f"{PRIVATE}/report.html")
+    if command == "attack" and result.get("priors"):
+        names |= {_private_picture(folder, "reconstructions.png"), "scores.png"}
+    if command == "cover" and type(result["covered"]) is int:
+        count = min(result["covered"], limits.MASKS_PER_CLASS)
+        names |= {f"{part}/{cover_name(index)}" for part in ("images", "masks") for index in range(count)}
+    if result.get("fitted_to_real_images"):
+        names.add(_private_picture(folder, "preview.png"))
+    return names
+
+
+def _files_of_run(folder: Path) -> set[str]:
     """A truth of ours counts even without a manifest, as it would be taken for the next run's."""
-    found = _ours(folder / MANIFEST)
-    entries = [entry for key in ("updates", "own") if isinstance(found.get(key), list) for entry in found[key]]
+    manifest = _read_ours(folder / MANIFEST)
+    entries = [entry for key in ("updates", "own") if isinstance(manifest.get(key), list) for entry in manifest[key]]
     names = [entry.get(key) for entry in entries if isinstance(entry, dict) for key in ("before", "sent")]
-    weights = {name for name in (*names, found.get("final")) if isinstance(name, str) and name.endswith(".safetensors")}
-    return weights | ({TRUTH} if _ours(folder / TRUTH) else set())
+    names.append(manifest.get("final"))
+    weights = {name for name in names if isinstance(name, str) and name.endswith(".safetensors")}
+    return weights | {name for name in (MANIFEST, TRUTH) if _read_ours(folder / name)}
 
 
 def written(folder: Path, marker: str) -> set[Path]:
     """The files, relative to the folder, of the result or the run that `marker` opens. None lies outside it."""
-    names = _of_run(folder) if marker == MANIFEST else _of_result(folder)
-    for client in folder.glob("client-*") if marker == RESULT else ():  # An attack on several clients.
-        if client.name.removeprefix("client-").isdecimal() and "method" in _ours(client / RESULT):
-            names |= {f"{client.name}/{name}" for name in _of_result(client)}
-    audits = _ours(folder / RESULT).get("audits") if marker == RESULT else None  # An attack on a whole run.
-    for inner in audits if isinstance(audits, list) else ():
-        names |= {f"{inner}/{name}" for name in _of_result(folder / str(inner))}
+    if marker == MANIFEST:
+        names = _files_of_run(folder)
+    else:
+        names = _files_of_result(folder)
+        audits = _read_ours(folder / RESULT).get("audits")  # Of an attack on a whole run.
+        for inner in [*_client_folders(folder), *(audits if isinstance(audits, list) else ())]:
+            names |= {f"{inner}/{name}" for name in _files_of_result(folder / str(inner))}
     root = folder.resolve()
-    return {Path(name) for name in names if (folder / name).parent.resolve().is_relative_to(root)}
+    parents = {Path(name).parent for name in names}
+    inside = {parent for parent in parents if (folder / parent).resolve().is_relative_to(root)}
+    return {path for path in map(Path, names) if path.parent in inside}

@@ -9,11 +9,11 @@ import numpy as np
 
 from ..core import limits
 from ..core.errors import InputError
+from ..core.written import SHEET
 from .decoding import Deep, decoded, opaque
 from .hints import Hints, read_hints
 from .ranges import folder_range
 
-SHEET = "contact-sheet.png"  # `cells` draws it beside the classes of priors.
 _SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif", ".jpg", ".jpeg", ".webp", ".pbm", ".pgm", ".ppm"}
 FORMATS = "PNG, TIFF, BMP, GIF, JPEG, WebP or Netpbm"
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)  # As Pillow weighs red, green and blue.

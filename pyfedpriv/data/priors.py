@@ -6,10 +6,11 @@ import numpy as np
 
 from ..core.errors import InputError
 from ..core.outputs import staged
+from ..core.written import SHEET
 from . import tiles
 from .candidates import Priors, Tiles
 from .decoding import image_shape
-from .images import SHEET, image_files, size_text, subfolders
+from .images import image_files, size_text, subfolders
 from .mask_files import read_mask
 from .masks import file_name, write_masks
 

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..core.errors import InputError
-from ..core.outputs import contents, locked, staged
+from ..core.outputs import check_output, contents, locked, staged
 from ..core.plugins import describe
 from ..core.update import Update
+from ..core.written import RECORDER
 from ..defences import Defence, tidied
 from ..models.checkpoints.matching import load_state
 from .runs import MANIFEST, RunWriter, as_seen
@@ -198,7 +199,8 @@ def record_flower(
     if not isinstance(model, nn.Module) or type(keep) is not int or keep < 1:
         raise InputError("Give the torch.nn.Module that the clients train, and a keep of at least 1.")
     declared = _declared(defence)
-    with locked(folder := Path(folder).absolute()):
+    check_output(folder := Path(folder).absolute(), RECORDER)
+    with locked(folder):
         if contents(folder) and not force:
             raise InputError(f"{folder} already holds files. Give another folder, or force=True to replace the run.")
     watch = _watch_messages if hasattr(strategy, "aggregate_train") else _watch_parameters

@@ -13,17 +13,19 @@ from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.unmixer import Unmixed
 from ..audit.records import Records
 from ..audit.result import Result
-from ..core.outputs import json_bytes, staged
+from ..core.outputs import json_bytes, staged, write_files
+from ..core.written import PRIVATE
 from .figures import drawing, png
 from .page import page
 from .records import records_files
 
 _COLUMNS = 8
 _CLASSES = 12
-_PICTURES = ("reconstructions.png", "scores.png")
+_PICTURES = (f"{PRIVATE}/reconstructions.png", "scores.png")
 
 
 def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]:
+    """The files by name. Pictures of priors, of reconstructions and of real images are only in the private ones."""
     files, figures = {"result.json": json_bytes(result.to_dict())}, {}
     with drawing():
         if result.unmixed:
@@ -36,14 +38,15 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
         if result.cells and np.unique(result.cell_members).size == 2:
             figures["cells"] = _alone(_roc, result.cell_members, result.cells.scores)
         drawn = {name: png(figure, dpi=160) for name, figure in figures.items()}
-    return files | {"report.html": page(result, drawn, command)}
+    if result.reconstruction or result.imaging:
+        files[f"{PRIVATE}/report.html"] = page(result, drawn, command, private=True)
+    return files | {"report.html": page(result, drawn, command, private=False)}
 
 
 def write_report(result: Result | Records, folder: str | Path, *, force: bool = False) -> None:
-    """Write `report.html` and `result.json` as the commands do. Only `force` replaces an earlier result."""
+    """Write `report.html`, `result.json` and `private/` as the commands do. Only `force` replaces a result."""
     with staged(Path(folder), marker="result.json", force=force) as stage:
-        for name, data in (records_files(result) if isinstance(result, Records) else attack_files(result)).items():
-            (stage / name).write_bytes(data)
+        write_files(stage, records_files(result) if isinstance(result, Records) else attack_files(result))
 
 
 def _label(name: str) -> str:

@@ -10,9 +10,9 @@ import joblib
 import numpy as np
 
 from ..core.errors import InputError
-from ..core.outputs import contents, json_bytes, staged
+from ..core.outputs import contents, json_bytes, staged, write_files
 from ..core.progress import Progress, silent
-from ..core.written import RESULT, cover_name, written
+from ..core.written import PRIVATE, RESULT, cover_name, written
 from ..data import hints
 from ..data.candidates import Pairs, Priors
 from ..data.cover import KEPT
@@ -71,7 +71,7 @@ def write_cover(
         labels = [0, 255] if masks.dtype == bool else list(range(int(masks.max()) + 1))
         (stage / hints.FILE).write_text(f"labels = {labels}\n")  # One in the folder above would apply otherwise.
         if real := isinstance(secret.own, Pairs):
-            (stage / "preview.png").write_bytes(_preview(secret, secret.own))
+            write_files(stage, {f"{PRIVATE}/preview.png": _preview(secret, secret.own)})
         result = {
             "format": FORMAT,
             "covered": len(masks),

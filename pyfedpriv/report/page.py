@@ -38,16 +38,19 @@ def _examples(result: Result, name: str) -> list[dict[str, Any]]:
     ]
 
 
-def page(result: Result, figures: dict[str, bytes], command: str | None) -> bytes:
+def page(result: Result, figures: dict[str, bytes], command: str | None, *, private: bool) -> bytes:
+    """Only the `private` page has pictures that come from a user's data."""
     data = result.to_dict()
     entries, key = list(data["classes"].items()), "share" if result.unmixed else "score"
     if ranked := is_ranked(data):
         entries.sort(key=lambda item: -item[1][key])
-    pairs = zip(result.imaging.real, result.imaging.rendered, strict=True) if result.imaging else ()
+    pairs = zip(result.imaging.real, result.imaging.rendered, strict=True) if result.imaging and private else ()
     return render(
         "page.html",
         result=data,
-        classes=[{"name": name, "examples": _examples(result, name), **entry} for name, entry in entries],
+        classes=[
+            {"name": name, "examples": _examples(result, name) if private else [], **entry} for name, entry in entries
+        ],
         figures={name: data_uri(png) for name, png in figures.items()},
         meanings={verdict: text for verdict, text in MEANINGS.items() if result.unmixed or verdict != "absent"},
         ranked=ranked,
@@ -56,6 +59,8 @@ def page(result: Result, figures: dict[str, bytes], command: str | None) -> byte
         subject=subject(data),
         evidence=_EVIDENCE,
         imaging=[[_picture(each, stretched=False) for each in pair] for pair in pairs],
+        fitted_imaging=bool(result.imaging),
+        private=private,
         tuned=bool(result.reconstruction and result.reconstruction.tried > 1),
         most_cells=_CELLS,
         command=command,

@@ -12,7 +12,7 @@ from ..audit.observed import read_priors
 from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
-from ..core.outputs import json_bytes, staged
+from ..core.outputs import check_output, json_bytes, staged
 from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import listing
@@ -72,6 +72,8 @@ def defend(
     if not isinstance(seed, Integral) or seed < 0 or not 0 <= dice_loss <= 1:
         raise InputError(f"seed must be a whole number from 0, and dice_loss in 0..1, not {seed!r} and {dice_loss!r}.")
     folders = [Path(each) for each in ([clients] if isinstance(clients, str | Path) else clients)]
+    if out:
+        check_output(Path(out), "defend", folders)
     source, size, seed = str(priors) if isinstance(priors, str | Path) else None, trial.simulation.size, int(seed)
     require_priors(priors := read_priors(priors, size) if isinstance(priors, str | Path) else priors)
     shape = size or next(iter(priors.values())).shape

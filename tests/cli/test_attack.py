@@ -47,7 +47,7 @@ def test_a_simulated_attack_keeps_the_contract(cli, priors_folder):
         assert entry["share"] is None
         assert entry["verdict"] in ("present", "undecided")
     written = sorted(path.name for path in Path("audit").iterdir())
-    assert written == ["reconstructions.png", "report.html", "result.json", "scores.png"]
+    assert written == ["private", "report.html", "result.json", "scores.png"]
 
 
 def test_the_truth_and_the_route_change_only_the_metrics(cli, attack):
@@ -116,11 +116,11 @@ FAULTS = {
 @pytest.mark.parametrize("saying", FAULTS)
 def test_bad_files_get_one_message_and_spoil_nothing(cli, attack, saying):
     Path("audit").mkdir()
-    Path("audit/result.json").write_text("earlier")
+    Path("audit/result.json").write_text(earlier := '{"format": 1, "method": "auto"}')
     FAULTS[saying]()
     for source in (("--run", "run"), OWN):
         cli.fails(*attack, *source, "--force", saying=saying)
-    assert [path.read_text() for path in Path("audit").iterdir()] == ["earlier"]
+    assert [path.read_text() for path in Path("audit").iterdir()] == [earlier]
 
 
 def test_bad_flags(cli, attack):
@@ -174,7 +174,7 @@ def test_light_imports(code, absent):
 
 def test_the_demo_names_the_layer(cli):
     assert "The update points to metal" in cli("demo").stdout
-    assert Path("demo/reconstructions.png").exists()
+    assert Path("demo/private/reconstructions.png").exists()
 
 
 def test_a_run_remembers_the_loss_but_never_runs_one(cli, attack):

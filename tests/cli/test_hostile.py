@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyfedpriv.core.outputs import staged, write_together
+from pyfedpriv.core.outputs import write_together
 
 NAMES = ["../x", "<script>", "=1+1"]
 
@@ -84,7 +84,7 @@ def test_a_cells_name_stays_a_name(cli):
     assert {path.parent for path in Path().rglob("*.png")} == {Path("scll"), Path("scll/<b>"), Path("scll/=1+1")}
     cli("simulate", "--client=scll/<b>", "--client=scll/=1+1", "--width=2", "--depth=1", "--rounds=1", "--out=run")
     cli(*ATTACK, "--run=run", "--method=inversion", "--engine=reference", "--iterations=1")
-    page, result = Path("audit/report.html").read_text(), json.loads(Path("audit/result.json").read_text())
+    page, result = Path("audit/private/report.html").read_text(), json.loads(Path("audit/result.json").read_text())
     assert {prior["name"] for prior in result["priors"]} == {*NAMES, "plain"}
     assert "<script" not in page
     assert all(name in html.unescape(page) for name in NAMES)
@@ -114,17 +114,10 @@ def test_a_write_that_stops_leaves_the_earlier_result(cli, priors_folder, monkey
         assert files("out") == earlier
 
 
-def staging(contents):
-    with staged(Path("out"), marker="c", force=True) as stage:
-        for path, data in contents.items():
-            (stage / path.name).write_bytes(data)
-
-
-@pytest.mark.parametrize("write", [staging, write_together])
 @pytest.mark.parametrize("at", "abc")
-def test_ctrl_c_while_files_move_does_not_mix_two_results(cli, monkeypatch, write, at):
+def test_ctrl_c_while_files_move_does_not_mix_two_results(cli, monkeypatch, at):
     old, new = ({Path("out", name): data for name in "abc"} for data in (b"old", b"new"))
-    write(old)
+    write_together(old)
     replace = Path.replace
 
     def interrupted(source, target):
@@ -134,5 +127,5 @@ def test_ctrl_c_while_files_move_does_not_mix_two_results(cli, monkeypatch, writ
 
     monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        write(new)
+        write_together(new)
     assert files("out") == new

@@ -1,4 +1,4 @@
-"""--force removes exactly what the earlier result wrote, and work that resumes says what older code made."""
+"""--force removes exactly what the same command wrote earlier, and work that resumes says what older code made."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import pyfedpriv
 from pyfedpriv.core.outputs import staged
 
 STORED = Path(__file__).parents[1] / "promises" / "format-1"
@@ -41,9 +42,8 @@ def test_attack(cli):
     assert Path("out/scores.png").read_text() == "mine"
 
     own |= mine("out", "client-1/notes.txt")
-    with staged(Path("out"), marker="result.json", force=True) as stage:
-        (stage / "result.json").write_text("{}")
-    assert listed("out") == {"result.json", "client-1"} | own
+    cli(*ATTACK.split())
+    assert listed("out") == one | {"client-1"} | own
 
 
 def test_a_result_json_that_is_not_ours_and_not_replaced_stays():
@@ -72,15 +72,95 @@ def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
     assert not Path("run/final.safetensors").exists()
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+COMMANDS = {
+    "attack": ATTACK,
+    "demo": "demo",
+    "records": "records --candidates=tiles --model=model.py:segmenter --before=a --after=b",
+    "simulate": "simulate --client=tiles/metal",
+    "cover": "cover --client=tiles/metal --priors=tiles",
+    "train": TRAIN,
+    "labels": "labels",
+    "defend": "defend --priors=tiles",
+    "cells": "cells a.gds --layer=masks=1/0",
+    "mpc coordinator": "mpc coordinator fleet.toml",
+}
+MAY_REPLACE = {
+    "audit": {"attack", "demo"},
+    "secure": {"simulate"},
+    "flower": set(),
+    "train": {"train"},
+    "unfinished": {"train"},
+    "labels": {"labels"},
+    "defend": {"defend"},
+    "sweep": {"defend"},
+    "cover": {"cover"},
+    "cover/images": {"cover"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_REPLACE)
+def test_no_command_replaces_the_work_of_another(cli, folder):
+    mine("cover", "images/00000.png", "masks/00000.png")
+    Path("cover/result.json").write_text('{"format": 1, "covered": 1}')
+    before = contents(".")
+    for name in COMMANDS.keys() - MAY_REPLACE[folder]:
+        cli.fails(*COMMANDS[name].split(), f"--out={folder}", "--force", saying="the work of another command")
+    assert contents(".") == before
+
+
 @pytest.mark.parametrize(
-    ("folder", "ours", "other"),
-    [("train", ["accuracy.png"], "report.html"), ("audit", ["report.html", "scores.png"], "accuracy.png")],
+    "command",
+    [
+        "records --candidates=tiles --model=model.py:classifier --before=a --after=train/model.safetensors --out=train",
+        "simulate --client=tiles/metal --weights=run/final.safetensors --out=run",
+        "simulate --client=tiles/metal --weights=run/final.safetensors:ema --out=link",
+        "simulate --client=tiles/metal --weights=linked.safetensors --out=run",
+        "aggregate a.safetensors b.safetensors c.safetensors --out=./b.safetensors",
+        "attack --priors=tiles --out=tiles",
+        "attack --priors=tiles --imaging-from=lab --out=lab",
+    ],
 )
-def test_another_kind_of_result_takes_the_earlier_one_s_files_along(folder, ours, other):
-    own = mine(folder, *ours, other) - set(ours)
-    with staged(Path(folder), marker="result.json", force=True) as stage:
-        shutil.copy("labels/result.json", stage)
-    assert listed(folder) == own | {"result.json"}
+def test_no_command_replaces_its_input(cli, command):
+    mine(".", "b.safetensors", "lab/images/0.png")
+    Path("link").symlink_to("run")
+    Path("linked.safetensors").symlink_to("run/final.safetensors")
+    before = contents(".")
+    cli.fails(*command.split(), "--force", saying="is an input of this command")
+    assert contents(".") == before
+
+
+def test_no_command_replaces_a_file_of_the_user_s(cli):
+    mine("out", "model.safetensors", "scores.png")
+    before = contents(".")
+    cli.fails(*TRAIN.split(), "--out=out", "--force", saying="model.safetensors is not part of an earlier result")
+    with (
+        pytest.raises(pyfedpriv.InputError, match="png is not part of an earlier result"),
+        staged(Path("out"), marker="result.json", force=True) as stage,
+    ):
+        mine(stage, "scores.png")
+    cli.fails("aggregate", "a", "b", "c", "--out=run/final.safetensors", "--force", saying="another command (simulate)")
+    assert contents(".") == before
+
+
+def test_python_keeps_the_same_rule():
+    with pytest.raises(pyfedpriv.InputError, match=r"another command \(train\)"):
+        pyfedpriv.defend("tiles", out="train", force=True)
+    with (
+        pytest.raises(pyfedpriv.InputError, match=r"another command \(train\)"),
+        staged(Path("train"), marker="result.json", force=True) as stage,
+    ):
+        shutil.copy("audit/result.json", stage)
+    assert listed("train") == {"result.json", "model.safetensors"}
+
+
+def test_pictures_that_the_first_release_left_beside_the_report_go_with_it(cli):
+    mine("audit", "reconstructions.png", "scores.png", "report.html")
+    cli(*ATTACK.split(), "--out=audit")
+    assert listed("audit") == {"report.html", "result.json"}
 
 
 def test_a_refused_train_keeps_the_unfinished_one_which_resumes_with_a_warning(cli):

@@ -154,7 +154,8 @@ def test_the_folder_is_read_as_pairs_and_replacing_it_leaves_no_old_or_real_imag
     assert len(read_pairs([Path("out")])[0]) == 6
     Path("out/images/mine.png").write_bytes(b"real")
     cli.fails(*COVER, "--out=out", "--force", saying="would mix with this one")
-    for inside in ("lab", "lab/covered", "cells/covered"):
+    cli.fails(*COVER, "--out=lab", "--force", saying="is an input")
+    for inside in ("lab/covered", "cells/covered"):
         cli.fails(*COVER, f"--out={inside}", "--force", saying="would become a part of")
     assert len(list(Path("lab/images").iterdir())) == 24
 
@@ -197,6 +198,7 @@ def test_an_audit_says_that_no_class_stands_out_and_finds_a_client_that_only_cla
     result = audit(covered(lab(), list(cells.values()), "imaging", np.random.default_rng(0)))
     assert set(result.verdicts.values()) == {"undecided"} and result.to_dict()["like_its_cover"]
     assert all(own["lowest_threshold"] == own["present_above"] for own in result.to_dict()["classes"].values())
+    assert all(entry["cleared"] for entry in result.to_dict()["classes"].values())
     pyfedpriv.write_report(result, tmp_path / "audit")
     assert "several classes present would be no leak" in (tmp_path / "audit/report.html").read_text()
     assert audit(lab()).verdicts == {"metal": "present", "diffusion": "undecided"}
