@@ -2,11 +2,16 @@ import argparse
 import array
 import collections
 import copy
+import dataclasses
 import datetime
 import decimal
+import enum
 import fractions
+import functools
 import io
+import json
 import os
+import sys
 import types
 import uuid
 import zipfile
@@ -15,7 +20,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 from pyfedpriv import InputError
@@ -208,6 +213,8 @@ def loop():
         (lambda before, after: after | {"extra": collections.deque([Code()])}, "holds code or objects"),
         (lambda before, after: after | {"extra": collections.defaultdict(os.getcwd)}, "holds code or objects"),
         (lambda before, after: build(), "holds code or objects"),
+        (lambda before, after: {"model": build(), "ema": after}, "holds code or objects"),
+        (lambda before, after: after | {"0.weight": Path("elsewhere")}, "holds code or objects"),
         (lambda before, after: {k: after[k] - before[k] for k in after}, "give it as --difference"),
         (lambda before, after: list(after.values())[:-1], "lists 21 arrays"),
         (lambda before, after: list(after.values())[::-1], "does not fit the model"),
@@ -251,3 +258,92 @@ def test_broken_and_swollen_archives_are_refused(round, monkeypatch):
     monkeypatch.setattr(limits, "CHECKPOINT_BYTES", 10**6)
     with pytest.raises(InputError, match=r"swollen\.npz unpacks to 8,000,128 bytes"):
         read_update(model, Path("a.pt"), Path("swollen.npz"))
+
+
+class Evaluated:
+    def __reduce__(self):
+        return eval, ("open('it ran', 'w')",)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_objects_beside_the_weights_are_skipped_and_none_of_their_code_runs(round, monkeypatch, zipped):
+    model, before, after = round
+    module = types.ModuleType("lab_settings")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "lab_settings", module)
+        module.Config = dataclasses.make_dataclass("Config", ["rate", "weights"], slots=True)
+        module.Mode = enum.Enum("Mode", "fast slow")
+        module.Attributes, module.Steps = type("Attributes", (dict,), {}), type("Steps", (list,), {})
+        for kind in (module.Config, module.Mode, module.Attributes, module.Steps):
+            kind.__module__ = "lab_settings"
+        settings = module.Attributes(config=module.Config(0.1, torch.ones(2)), mode=module.Mode.fast)
+        settings |= {"steps": module.Steps([1, 2]), "optimiser": functools.partial(torch.optim.Adam, lr=0.1)}
+        settings |= {"code": Evaluated(), "method": Path.cwd}
+        saved = {"state_dict": module.Attributes(after), "hyper_parameters": settings}
+        saved |= {"model": model, "loss": nn.BCEWithLogitsLoss()} if zipped else {}
+        torch.save(saved, "last.ckpt", _use_new_zipfile_serialization=zipped)
+    same(read_update(model, before, "last.ckpt"), before, after)
+    assert not Path("it ran").exists() and "lab_settings" not in sys.modules
+
+
+def sharded(state, pattern, indexed=True):
+    Path("saved").mkdir()
+    files = {name: pattern.format(1 + (place >= 4)) for place, name in enumerate(state)}
+    for file in set(files.values()):
+        shard = {name: value.clone() for name, value in state.items() if files[name] == file}
+        (torch.save if file.endswith(".bin") else save_file)(shard, f"saved/{file}")
+    if indexed:
+        Path("saved/model.index.json").write_text(json.dumps({"weight_map": files}))
+    return sorted(Path("saved", file) for file in set(files.values()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "indexed"),
+    [("model-0000{}-of-00002.safetensors", False), ("m-0000{}-of-00002.bin", True), ("part{}.safetensors", True)],
+)
+def test_a_shard_its_index_or_its_folder_gives_the_whole_checkpoint(round, pattern, indexed):
+    model, before, after = round
+    first, second = sharded(after, pattern, indexed)
+    for path in [first, second, *["saved", "saved/model.index.json"] * indexed]:
+        same(read_update(model, before, path), before, after)
+    second.unlink()
+    with pytest.raises(InputError, match=f"lacks {second.name}"):
+        read_update(model, before, first)
+
+
+def test_an_index_must_match_its_shards_and_stay_in_its_folder(round):
+    model, before, after = round
+    sharded(after, "part{}.safetensors")
+    for weight_map, saying in [({"6.bias": "part1.safetensors"}, "lack 6.bias"), ({"a": "../b.pt"}, "own folder")]:
+        Path("saved/model.index.json").write_text(json.dumps({"weight_map": weight_map}))
+        with pytest.raises(InputError, match=saying):
+            read_update(model, before, "saved")
+
+
+def test_an_adapters_file_is_read_under_the_names_that_peft_gives():
+    def adapters(layer):
+        return nn.ModuleDict({"idle": copy.deepcopy(layer).requires_grad_(False), "lab": layer})
+
+    conv, head = nn.Module(), nn.Module()
+    conv.base_layer, conv.lora_A = nn.Conv2d(1, 2, 1).requires_grad_(False), adapters(nn.Conv2d(1, 1, 1, bias=False))
+    head.original_module, head.modules_to_save = nn.Linear(2, 2).requires_grad_(False), adapters(nn.Linear(2, 2))
+    model = nn.ModuleDict({"conv": conv, "head": head})
+    names = {"conv.lora_A.weight": "conv.lora_A.lab.weight"}
+    names |= {f"head.{name}": f"head.modules_to_save.lab.{name}" for name in ("weight", "bias")}
+    before = model.state_dict()
+    files = [{f"base_model.model.{saved}": before[name] + step for saved, name in names.items()} for step in (0, 1)]
+    for start in (before, files[0]):
+        same(read_update(model, start, files[1]), before, before | {name: before[name] + 1 for name in names.values()})
+    with pytest.raises(InputError, match=r"lacks conv\.base_layer\.bias"):
+        read_update(model, {k: v for k, v in before.items() if k != "conv.base_layer.bias"}, files[1])
+
+
+@pytest.mark.parametrize("form", [dict, lambda state: [value.numpy() for value in state.values()]])
+@pytest.mark.parametrize("local", [("bn",), ("bn", "shortcut")])
+def test_fedbn_leaves_the_norms_out_both_ways(form, local):
+    layers = {"a": nn.Conv2d(1, 3, 1), "bn": nn.BatchNorm2d(3), "b": nn.Conv2d(3, 3, 1), "shortcut": nn.BatchNorm2d(3)}
+    model = nn.ModuleDict(layers)
+    before = {name: value for name, value in model.state_dict().items() if not name.startswith(local)}
+    after = {name: value + 1 for name, value in before.items()}
+    update = read_update(model, form(before), form(after))
+    torch.testing.assert_close((update.before, update.sent), (model.state_dict(), after))

@@ -12,8 +12,9 @@ from torch import Tensor
 from ...core import limits
 from ...core.errors import InputError
 from ...core.plugins import blaming
-from ...core.update import State, read_checkpoint
-from .pickles import PickledArray, unpickled
+from ...core.update import State, listing, read_checkpoint
+from .pickles import PickledArray, Skipped, refusal, unpickled
+from .shards import checkpoint_files
 
 _TORCH = {".pt", ".pth", ".ckpt", ".bin", ".tar"}
 _DEEPEST = 8
@@ -42,9 +43,24 @@ def _leaves(content: object, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple
 
 
 def read_tensors(path: Path) -> State | list[Tensor]:
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Give a .safetensors, .pt, .pth, .ckpt or .npz checkpoint.")
-    _require_room(path, path.stat().st_size)
+    """The whole checkpoint, even if the path is that of one of its shards."""
+    files, indexed = checkpoint_files(path)
+    _require_room(path, sum(file.stat().st_size for file in files))
+    if len(files) == 1 and not indexed:
+        return _read_file(files[0])
+    state: State = {}
+    for file in files:
+        shard = _read_file(file)
+        if isinstance(shard, list) or not state.keys().isdisjoint(shard):
+            raise InputError(f"{file} is no shard of {path}: each must hold other tensors, by name. Save them again.")
+        state |= shard
+        _require_room(path, sum(value.numel() * value.itemsize for value in state.values()))
+    if missing := [name for name in indexed if name not in state]:
+        raise InputError(f"The shards of {path} lack {listing(missing)}, which their index lists. Save them again.")
+    return state
+
+
+def _read_file(path: Path) -> State | list[Tensor]:
     if (suffix := path.suffix.lower()) not in (*_TORCH, ".npz"):
         return read_checkpoint(path)
     with blaming(f"{path} is not a whole {suffix} file of plain tensors"):
@@ -74,6 +90,16 @@ def _tensors(values: list[Tensor | np.ndarray], source: str) -> list[Tensor]:
     ]
 
 
+def _refuse_hidden_weights(leaves: dict[tuple[str, ...], object], source: str) -> None:
+    """An object may be skipped beside the weights, but not in their place."""
+    has_state_dict = any("state_dict" in keys[0] for keys in leaves if keys)
+    for keys, leaf in leaves.items():
+        if isinstance(leaf, Skipped):
+            is_model = len(keys) == 1 and leaf.has_layers and not has_state_dict
+            if not keys or is_model or keys[-1].endswith((".weight", ".bias")):
+                raise refusal(source, leaf.name)
+
+
 def _named(content: object, source: str) -> dict[str, Tensor | np.ndarray]:
     leaves = {}
     for count, (keys, leaf) in enumerate(_leaves(content)):
@@ -81,6 +107,7 @@ def _named(content: object, source: str) -> dict[str, Tensor | np.ndarray]:
             raise InputError(f"{source} holds over {_MOST_ITEMS:,} items. Save only the weights.")
         if not isinstance(leaf, Mapping):
             leaves[keys] = leaf
+    _refuse_hidden_weights(leaves, source)
     # Beside tensors, NumPy's values are scores and histories, unless some have the dotted names of a layer's weights.
     dotted = any(isinstance(leaf, PickledArray) and "." in "".join(keys[-1:]) for keys, leaf in leaves.items())
     if not dotted and any(isinstance(leaf, Tensor) for leaf in leaves.values()):

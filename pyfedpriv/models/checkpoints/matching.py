@@ -12,6 +12,7 @@ from ...core.errors import InputError
 from ...core.update import State, check_state, listing
 from ..checking import check_parts
 from .files import read_tensors, tensors_in
+from .subsets import adapter_names, local_norms
 
 Weights = str | Path | Mapping[str, Any] | Sequence[Any]
 """A file, FILE:KEY, or what such a file would hold."""
@@ -25,27 +26,35 @@ def _bare(name: str, kept: set[str]) -> str:
 
 
 def _in_order(tensors: list[Tensor], model: nn.Module, source: str) -> State:
-    """Name a list of tensors. It follows the state dict, perhaps without counters, buffers or what is frozen."""
+    """Name a list of tensors. It follows the state dict, perhaps without counters, buffers, norms or what is frozen."""
     whole, parameters = model.state_dict(), dict(model.named_parameters())
     orders = [
         list(whole),
         [name for name in whole if not name.endswith("num_batches_tracked")],
+        [name for name in whole if not name.endswith(_STATISTICS)],
         list(parameters),
         [name for name, value in parameters.items() if value.requires_grad],
     ]
-    for names in orders:
-        if len(names) == len(tensors):
-            return dict(zip(names, tensors, strict=True))
+    orders += [[name for name in order if name not in local] for local in local_norms(model) for order in orders]
+    as_long = list(dict.fromkeys(tuple(names) for names in orders if len(names) == len(tensors)))
+    shapes = [value.squeeze().shape for value in tensors]
+    fitting = [names for names in as_long if [whole[name].squeeze().shape for name in names] == shapes]
+    if len(fitting) > 1:
+        first, second = next(pair for pair in zip(*fitting[:2], strict=True) if pair[0] != pair[1])
+        raise InputError(f"{source} lists an array that may be {first} or {second}. Save the tensors by name.")
+    if as_long:  # If no shapes fit, the caller says which differ.
+        return dict(zip((fitting or as_long)[0], tensors, strict=True))
     raise InputError(
         f"{source} lists {len(tensors)} arrays, but the model has {len(whole)} tensors, {len(parameters)} of them "
         "parameters. Save them all, in the order of model.state_dict()."
     )
 
 
-def _by_name(tensors: State, expected: State, source: str, key: str | None) -> State:
-    """The tensors under the prefix at which most of the model's names are found."""
+def _by_name(tensors: State, expected: State, aliases: dict[str, str], source: str, key: str | None) -> State:
+    """The tensors under the prefix at which most of the model's names, or their `aliases`, are found."""
     kept = set() if len({_bare(name, set()) for name in expected}) == len(expected) else _WRAPPERS
     own, found = {_bare(name, kept): name for name in expected}, {_bare(k, kept): v for k, v in tensors.items()}
+    own = {_bare(alias, kept): name for alias, name in aliases.items()} | own
     if len(found) < len(tensors):
         raise InputError(f"{source} holds tensors both with and without a wrapper's prefix. Save one model in it.")
     matches: defaultdict[str, State] = defaultdict(dict)
@@ -93,9 +102,23 @@ def _contents(weights: Weights, label: str) -> tuple[State | list[Tensor], str, 
     if not isinstance(weights, str | Path):
         return tensors_in(weights, label), label, None
     path, key = Path(weights), None
-    if not path.exists() and Path((parts := str(weights).rpartition(":"))[0]).is_file():
+    if not path.exists() and Path((parts := str(weights).rpartition(":"))[0]).exists() and parts[0]:
         path, key = Path(parts[0]), parts[2]
     return read_tensors(path), str(path), key
+
+
+def _may_be_left_out(missing: set[str], model: nn.Module) -> set[str]:
+    """BatchNorm's statistics, all the norms that FedBN keeps local, and the whole frozen base under adapters."""
+    tensors = model.state_dict(keep_vars=True)
+    subsets = local_norms(model)
+    if adapter_names(model):
+        frozen = {
+            name for name, value in tensors.items() if isinstance(value, nn.Parameter) and not value.requires_grad
+        }
+        if frozen <= missing:
+            subsets.append(frozen | {name for name in missing if not tensors[name].requires_grad})
+    statistics = {name for name in tensors if name.endswith(_STATISTICS)}
+    return statistics.union(*(names for names in subsets if names <= missing))
 
 
 def load_state(
@@ -103,19 +126,21 @@ def load_state(
 ) -> tuple[State, set[str]]:
     """The tensors by the model's own names, in the precision that they were saved in.
 
-    Unless `partial`, BatchNorm's statistics that the file lacks come from the model, as does all that a list leaves
-    out. Their names are returned too.
+    Unless `partial`, what a file may leave out comes from the model, and those names are returned too.
     """
     check_parts(model)
     (tensors, source, key), expected = _contents(weights, label), model.state_dict(keep_vars=True)
-    listed = isinstance(tensors, list)
-    state = _in_order(tensors, model, source) if isinstance(tensors, list) else _by_name(tensors, expected, source, key)
+    if isinstance(tensors, list):
+        state = _in_order(tensors, model, source)
+    else:
+        state = _by_name(tensors, expected, adapter_names(model), source, key)
     if unreadable := [name for name, value in state.items() if value.is_meta or value.is_quantized]:
         raise InputError(f"{source} holds no plain values for {listing(unreadable)}. Save the model in floating point.")
     state = {name: _conformed(value, expected.get(name, value)) for name, value in state.items() if _exact(name, value)}
     tied = {id(expected[name]): value for name, value in state.items() if name in expected}
     state |= {name: tied[id(value)] for name, value in expected.items() if name not in state and id(value) in tied}
-    filled = {name for name in expected.keys() - state.keys() if not partial and (listed or name.endswith(_STATISTICS))}
+    missing = set() if partial else expected.keys() - state.keys()
+    filled = missing if isinstance(tensors, list) else missing & _may_be_left_out(missing, model)
     state |= {name: expected[name].detach().to("cpu", copy=True) for name in filled}
     check_state(state, expected, source, partial=partial)
     return {name: state[name] for name in expected if name in state}, filled
