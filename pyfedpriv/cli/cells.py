@@ -83,7 +83,9 @@ def cells(
     if out is None:
         raise InputError("Give --out, the folder for the masks.")
     drawing = draw(layouts, request, display.warn)
-    add_priors(drawing.priors, out, sheet=contact_sheet(drawing.priors, request), force=force)
+    add_priors(
+        drawing.priors, out, nm_per_pixel=nm_per_pixel, sheet=contact_sheet(drawing.priors, request), force=force
+    )
     click.echo(drawing.summary)
     display.table(
         ["class", drawing.kind, "dropped as empty", "dropped as identical"],

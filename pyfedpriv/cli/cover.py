@@ -26,7 +26,12 @@ from . import display, options
     metavar="N",
     help="Pairs to write.  [default: as many as you have; with --keep layouts, that for each class]",
 )
-@click.option("--size", type=click.IntRange(8, 8192), metavar="PX", help="Their side.  [default: that of the priors]")
+@click.option(
+    "--size",
+    type=click.IntRange(8, 8192),
+    metavar="PX",
+    help="Their side, to which images and priors are cut.  [default: that of the priors]",
+)
 @options.force
 def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, size: int | None, force: bool) -> None:
     """Write data to train on in place of your own, so that your updates do not tell which class you hold.
@@ -38,25 +43,24 @@ def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, s
         if out.resolve().is_relative_to(source.resolve()):
             raise InputError(f"{out} would become a part of {flag} {source}. Give an --out beside it.")
 
-    import dataclasses
-
-    from ..audit.observed import read_priors
     from ..data.holdings import read_holding
     from ..data.images import size_text
+    from ..data.masks import read_priors
     from ..report.cover import write_cover
 
     priors = read_priors(folder, size)
-    shape = next(iter(priors.values())).shape
+    shape = (size, size) if size else next(iter(priors.values())).shape
     holding = read_holding(client, shape)
-    holding = dataclasses.replace(holding, examples=holding.examples.resized(size))
     with display.showing_progress() as progress:
-        result = write_cover(holding, priors, out, keep=keep, count=count, force=force, progress=progress)
+        result = write_cover(holding, priors, out, keep=keep, count=count, size=size, force=force, progress=progress)
     display.warn(*result["warnings"])
+    if left_out := result["own_priors_left_out"]:
+        click.echo(f"Left out {left_out:,} priors that are your own layouts, or come from the same designs.")
     click.echo(
         f"Wrote {result['covered']:,} pairs of {size_text(shape)} pixels to {out}, in equal parts of "
         f"{', '.join(priors)}. They keep {result['own_layouts_kept']:,} of your {result['own_pairs']:,} layouts, and "
         "all their images are drawn. pixels.toml lists the masks' values"
-        f"{', and private/preview.png shows drawn images below real ones' * result['fitted_to_real_images']}.\n"
+        f"{', and private/preview.png shows some of them below real ones' * result['fitted_to_real_images']}.\n"
         f"Train on them alone, in every round. {result['gives_away']}\n"
         f"Next: audit a round with --defence cover:keep={keep}, and see what it costs with 'pyfedpriv defend'."
     )

@@ -49,6 +49,8 @@ class Candidates:
     pixels: np.ndarray
     numbered: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
     """The grey or colour that each label had in the files, if the labels were numbered as they were read."""
+    was_resized: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether they are no longer at the scale of their files."""
     kind: ClassVar[str]
     real: ClassVar[bool] = False  # Whether the images come from a microscope.
     axes: ClassVar[tuple[str, ...]] = ("noise", "blur", "brightness", "contrast")  # The conditions that matter.
@@ -92,7 +94,8 @@ class Candidates:
         if size is None or self.shape == (size, size):
             return self
         shrink = partial(cv2.resize, dsize=(size, size), interpolation=cv2.INTER_AREA)
-        return dataclasses.replace(self, pixels=np.stack([resampled(mask, shrink) for mask in self.pixels]))
+        pixels = np.stack([resampled(mask, shrink) for mask in self.pixels])
+        return dataclasses.replace(self, pixels=pixels, was_resized=True)
 
     def arrays(self) -> tuple[np.ndarray, ...]:
         """All that they hold, with a row for each."""

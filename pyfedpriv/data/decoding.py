@@ -64,8 +64,12 @@ def _start(path: Path) -> bytes:
         return file.read(_PNG_DEPTH + 1)
 
 
+def is_tiff(path: Path) -> bool:
+    return _start(path).startswith(_TIFF)
+
+
 @contextmanager
-def _header(path: Path) -> Iterator[Image.Image]:
+def header(path: Path) -> Iterator[Image.Image]:
     # Given a path, Pillow maps the file, and then scrambles a TIFF that is stored turned.
     with _reading(path), path.open("rb") as file, Image.open(file) as image:
         _require_modest(path, *image.size)
@@ -73,7 +77,7 @@ def _header(path: Path) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _tiff_page(path: Path) -> Iterator[tifffile.TiffPage]:
+def tiff_page(path: Path) -> Iterator[tifffile.TiffPage]:
     """A TIFF's one picture. A smaller second page is a microscope's preview."""
     with _reading(path), tifffile.TiffFile(path) as file:
         page = file.pages.first
@@ -98,11 +102,11 @@ def _upright(samples: np.ndarray, orientation: int) -> np.ndarray:
 
 def image_shape(path: Path) -> tuple[int, ...]:
     """A picture's height and width when upright."""
-    if _start(path).startswith(_TIFF):
-        with _tiff_page(path) as page:
+    if is_tiff(path):
+        with tiff_page(path) as page:
             size, orientation = (page.imagewidth, page.imagelength), page.tags.valueof("Orientation", 1)
     else:
-        with _header(path) as image:
+        with header(path) as image:
             size, orientation = image.size, _orientation(image)
     return size if orientation > 4 else size[::-1]
 
@@ -158,10 +162,10 @@ def decoded(path: Path) -> Image.Image | Deep:
     """The picture, upright."""
     start = _start(path)
     if start.startswith(_TIFF):
-        with _tiff_page(path) as page:
+        with tiff_page(path) as page:
             if np.max(page.bitspersample) > 8:
                 return _deep_tiff(path, page)
-    with _header(path) as image:
+    with header(path) as image:
         if _is_stack(image):
             _refuse_stack(path)
         if start.startswith(_PNG) and start[_PNG_DEPTH] == 16:

@@ -19,10 +19,11 @@ class Holding:
     source: str | None = None
 
 
-def read_holding(folder: Path, size: int | tuple[int, ...] | None = None) -> Holding:
+def read_holding(folder: Path, size: int | tuple[int, ...] | None = None, *, every_piece: bool = False) -> Holding:
     """Read a folder of masks, or one of real pairs, which are cut to `size`. Its class is the folder's name."""
     label = folder.absolute().name if folder.name != ".." else folder.resolve().name
-    return Holding(label, read_pairs([folder], size)[0] if holds_pairs(folder) else read_masks(folder), str(folder))
+    examples = read_pairs([folder], size, every_piece=every_piece)[0] if holds_pairs(folder) else read_masks(folder)
+    return Holding(label, examples, str(folder))
 
 
 def labelled_alike(holdings: Sequence[Holding], priors: Priors) -> tuple[list[Holding], Priors]:

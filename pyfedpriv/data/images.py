@@ -11,7 +11,7 @@ from ..core import limits
 from ..core.errors import InputError
 from ..core.written import SHEET
 from .decoding import Deep, decoded, opaque
-from .hints import Hints, read_hints
+from .hints import Hints, read_hints, refuse_unread
 from .ranges import folder_range
 
 _SUFFIXES = {".png", ".tif", ".tiff", ".bmp", ".gif", ".jpg", ".jpeg", ".webp", ".pbm", ".pgm", ".ppm"}
@@ -40,6 +40,7 @@ def image_files(folder: Path) -> list[Path]:
 
 def image_reader(paths: Sequence[Path], hints: Hints, *, colour: bool = False) -> Callable[[Path], np.ndarray]:
     """Reads any of these pictures in 0..1, all on one scale: (height, width), or with `colour` (height, width, 3)."""
+    refuse_unread(paths, hints)
     ends = cache(partial(folder_range, paths, hints))
 
     def read(path: Path) -> np.ndarray:

@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 import gdstk
+import numpy as np
 
 from ..core import limits
 from ..core.errors import InputError
@@ -27,6 +29,7 @@ _FILE_NAME = re.compile(r".*\.(gds|gds2|gdsii|oas|oasis)(\.gz)?", re.IGNORECASE)
 _GDS_HEADER = b"\x00\x06\x00\x02"
 _OASIS_MAGIC = b"%SEMI-OASIS\r\n"
 _OASIS_END = 256
+_FARTHEST = 1e9  # Micrometres.
 _KLAYOUT_NOTES = "$$$CONTEXT_INFO$$$"  # A cell in which KLayout notes where other cells came from.
 
 
@@ -143,7 +146,25 @@ def _read_unpacked(path: Path, source: Path, design: bool) -> list[gdstk.Cell]:
             library = (gdstk.read_oas if oasis else gdstk.read_gds)(path, unit=1e-6)
     except (OSError, RuntimeError) as error:
         raise broken from error
-    return [cell for cell in library.cells if isinstance(cell, gdstk.Cell) and cell.name != _KLAYOUT_NOTES]
+    cells = [cell for cell in library.cells if isinstance(cell, gdstk.Cell) and cell.name != _KLAYOUT_NOTES]
+    for cell in cells if oasis else ():
+        if _has_wrapped_offsets(cell):
+            raise InputError(
+                f"{source} is damaged: {cell.name} has shapes more than a kilometre away, as when a negative offset is "
+                "written where OASIS allows none. Export it again, as GDS or with another program."
+            )
+    return cells
+
+
+def _has_wrapped_offsets(cell: gdstk.Cell) -> bool:
+    """OASIS stores most offsets of a repetition without a sign. A negative one is then read as about 2^64 units."""
+    elements: list[Any] = [*cell.polygons, *cell.paths, *cell.references]
+    repetitions = (repetition for element in elements if (repetition := element.repetition).size)
+    for repetition in repetitions:
+        lengths = (getattr(repetition, name) for name in ("spacing", "v1", "v2", "offsets", "x_offsets", "y_offsets"))
+        if any(values is not None and np.abs(values).max(initial=0) > _FARTHEST for values in lengths):
+            return True
+    return False
 
 
 def _is_oasis_end(record: bytes) -> bool:

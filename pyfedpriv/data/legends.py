@@ -45,8 +45,11 @@ class Legend:
     """Among masks of other kinds, the value that one of black and white is given for its white, whatever its depth."""
     numbered: tuple[float, ...] = ()
     """The values in order, if their labels depend on which others the folder happens to hold."""
+    as_shown: bool = False
+    """Whether the values are those that a viewer shows, as in `pixels.toml`, even under an inverting table."""
 
     def values(self, stored: Stored) -> np.ndarray:
+        stored = stored if self.as_shown else stored.as_drawn()
         if stored.indices is not None and stored.palette in self.palettes:
             return stored.indices
         if self.one_channel:
@@ -79,10 +82,11 @@ class _Contents:
 
     values: frozenset[float]
     lossy: bool
-    reversed_bits: bool
+    white_is_zero: bool
     entries: frozenset[tuple[int, float]]
     """The indices in use, each with its colour."""
     palette: bytes
+    renumbered: bool
 
     def read_by(self, palettes: frozenset[bytes]) -> frozenset[float]:
         return (
@@ -100,9 +104,10 @@ def _contents(stored: Stored) -> _Contents:
     return _Contents(
         frozenset([*values[:64].tolist(), *values[-64:].tolist()]),
         stored.lossy,
-        stored.reversed_bits,
+        stored.white_is_zero,
         entries,
         stored.palette,
+        stored.renumbered,
     )
 
 
@@ -146,6 +151,19 @@ def _label_palettes(files: set[_Contents]) -> frozenset[bytes]:
     return palettes if black_first or 255 in colours or (len(colours) > 2 and not ground_later) else frozenset()
 
 
+def _possible_void(contents: _Contents) -> float | None:
+    """The colour of a GIF's last entry, if that may have been index 255 before the unused ones were dropped.
+
+    Greys in their order are values and no indices, and Pascal VOC's colours are known.
+    """
+    colours = [colour for _, colour in sorted(contents.entries)]
+    if not contents.renumbered or len(colours) < 3 or _VOID_COLOUR in colours:
+        return None
+    greys = max(colours) < COLOUR and (colours == sorted(set(colours)) or max(colours) <= limits.LABELS)
+    like_voc = max(colours) >= COLOUR and len(set(colours)) == len(colours) and not (unpacked(colours) % 64).any()
+    return None if greys or like_voc or colours[0] != in_order(colours)[0] else colours[-1]
+
+
 def _are_specks(values: np.ndarray) -> bool:
     """Whether the small values in a picture that also has 255 could be dirt on a black and white mask."""
     small = (values > 0) & (values <= limits.LABELS)
@@ -179,7 +197,8 @@ class _Folder:
     def as_hinted(self) -> Legend:
         labels = self.hints.labels
         coloured = frozenset(each.palette for each in self.kinds if each.entries and max(each.values) >= COLOUR)
-        legend = Legend(labels, self.hints.other, frozenset() if max(labels) >= COLOUR else coloured | self.palettes)
+        palettes = frozenset() if max(labels) >= COLOUR else coloured | self.palettes
+        legend = Legend(labels, self.hints.other, palettes, as_shown=True)
         if legend.other is None and not all(each.read_by(legend.palettes) <= labels.keys() for each in self.kinds):
             found = shades.tally(self.pictures(legend), shades.RIPPLE * self.lossy)
             distance = shades.gaps(unpacked(found.values), unpacked(list(labels))).min(0)
@@ -229,7 +248,37 @@ class _Folder:
             )
         return values
 
+    def refuse_lost_void(self) -> None:
+        for path, contents in self.files.items():
+            if (shade := _possible_void(contents)) is None:
+                continue
+            if sum(colour == shade for _, colour in contents.entries) > 1:
+                raise InputError(
+                    f"{path} shows its last palette entry like another, so that may be a label or the void, index 255, "
+                    "which a GIF renumbers. Save the masks as PNG, which keeps their indices."
+                )
+            rest = in_order(frozenset().union(*(each.values for each in self.kinds)) - {shade})
+            self.refuse(
+                f"are GIFs whose last colour, {value_text(shade)}, may be a label or the void, index 255, which a GIF "
+                "renumbers",
+                f"labels = {values_text(rest)} and ignore = [{value_text(shade)}]",
+                f"labels = {values_text([*rest, shade])}",
+            )
+
+    def refuse_photographs_among_masks(self) -> None:
+        """Beside plain masks, a photograph or an overlay would pass for a soft or a painted one."""
+        plain = [path for path, contents in self.files.items() if 1 < len(contents.values) <= limits.LABELS + 1]
+        for path in self.files if plain else ():
+            if len(self.files[path].values) > limits.LABELS + 1:
+                alone = shades.tally([stored_mask(path).values], shades.RIPPLE * self.files[path].lossy)
+                if alone.painted or shades.peaks(alone) is None:
+                    raise InputError(
+                        f"{path} looks like a photograph or an overlay, and {plain[0].name} beside it like a mask. "
+                        "Keep masks alone in a folder, or pairs in its images/ and masks/."
+                    )
+
     def as_shades(self) -> Legend:
+        self.refuse_photographs_among_masks()
         legend = Legend({}, palettes=self.palettes)
         if tops := [max(held) for held in self.held if len(held) > shades.FEW]:
             legend = replace(legend, white=1 if max(tops) <= 1 else max(tops) if 255 < max(tops) < COLOUR else 255)
@@ -260,8 +309,9 @@ class _Folder:
     def legend(self) -> Legend:
         if self.hints.labels:
             return self.as_hinted()
+        self.refuse_lost_void()
         if all(map(_is_binary, self.held)) and not (self.lossy and 1 in self.values):
-            if any(each.reversed_bits for each in self.kinds):
+            if any(each.white_is_zero for each in self.kinds):
                 self.say("with labels = [0, 255] as a viewer shows them, although their files store white as 0")
             return Legend({}, palettes=self.palettes)
         if self.palettes and all(_is_binary(each.values) for each in self.kinds if each.palette not in self.palettes):
@@ -278,6 +328,9 @@ class _Folder:
 
 def folder_legend(paths: Sequence[Path], hints: Hints) -> Legend:
     known: dict[_Contents, _Contents] = {}  # Most files are alike, and share one record.
-    return _Folder(
-        {path: known.setdefault(found := _contents(stored_mask(path)), found) for path in paths}, hints
-    ).legend()
+    files = {}
+    for path in paths:
+        stored = stored_mask(path)
+        contents = _contents(stored if hints.labels else stored.as_drawn())
+        files[path] = known.setdefault(contents, contents)
+    return _Folder(files, hints).legend()

@@ -1,6 +1,6 @@
 """The pixel values of one mask file, before its folder has said what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,9 @@ from PIL import ExifTags, Image
 from ..core import limits
 from ..core.errors import InputError
 from .colours import packed
-from .decoding import Deep, decoded, opaque
+from .decoding import Deep, decoded, opaque, tiff_page
+
+_INVERTING_TABLE = bytes(255 - index for index in range(256) for _ in "rgb")  # ImageJ's, as a palette.
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,15 @@ class Stored:
     lossy: bool = False
     indices: np.ndarray | None = None
     palette: bytes = b""
-    reversed_bits: bool = False
-    """Whether it is a 1-bit TIFF whose 0 is white. tifffile saves a boolean array so, which turns True black."""
+    white_is_zero: bool = False
+    """Whether it is a TIFF whose 0 is white, so that a viewer shows the opposite of what it stores."""
+    drawn: np.ndarray | None = None
+    """The values that its maker meant, where that is known and a viewer shows their opposite."""
+    renumbered: bool = False
+    """Whether it is a GIF that may have dropped unused colours, and with them the indices that the others had."""
+
+    def as_drawn(self) -> "Stored":
+        return self if self.drawn is None else Stored(self.drawn)
 
 
 def _from_channels(channels: np.ndarray) -> np.ndarray:
@@ -51,18 +60,38 @@ def _is_lossy(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
 
 
+def _is_from_imagej(path: Path) -> bool:
+    """ImageJ shows a mask's 255 as black, through an inverting table, and so saves a TIFF whose 0 is white."""
+    with tiff_page(path) as page:
+        return page.is_imagej
+
+
+def _may_be_renumbered(image: Image.Image, indices: np.ndarray, palette: bytes) -> bool:
+    """Such a GIF uses every index up to its last, and its palette is the next power of two."""
+    counts = np.bincount(indices.ravel())
+    return image.format == "GIF" and bool(counts.all()) and len(palette) // 3 < 2 * len(counts)
+
+
 def stored_mask(path: Path) -> Stored:
     image = decoded(path)
     if isinstance(image, Deep):
-        return Stored(_from_deep(path, image))
+        meant = image.white_is_zero and _is_from_imagej(path)
+        return Stored(
+            _from_deep(path, image), drawn=_from_deep(path, replace(image, white_is_zero=False)) if meant else None
+        )
     shown = opaque(image)
     if shown.mode in ("1", "L"):
         values = np.asarray(shown.convert("L"))
     else:
         values = _from_channels(np.asarray(shown.convert("RGB")))
     if image.mode == "P":
-        return Stored(values, False, np.asarray(image), bytes(image.getpalette() or []))
-    white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    if white_is_zero and _are_labels(255 - values):
-        values = 255 - values
-    return Stored(values, _is_lossy(image), reversed_bits=white_is_zero and image.mode == "1")
+        indices, palette = np.asarray(image), bytes(image.getpalette() or [])
+        drawn = indices if palette == _INVERTING_TABLE else None
+        return Stored(
+            values, False, indices, palette, drawn=drawn, renumbered=_may_be_renumbered(image, indices, palette)
+        )
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) != 0:
+        return Stored(values, _is_lossy(image))
+    if _are_labels(255 - values):
+        return Stored(255 - values, _is_lossy(image))
+    return Stored(values, _is_lossy(image), white_is_zero=True, drawn=255 - values if _is_from_imagej(path) else None)

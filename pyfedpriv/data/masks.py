@@ -94,9 +94,9 @@ def file_name(cell: str) -> str:
     return (name if 0 < len(name) <= 200 else name[:180] + digest(cell)[:16]) + ".png"
 
 
-def write_masks(masks: Candidates, folder: Path) -> None:
+def write_masks(masks: Candidates, folder: Path, scale: str | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, mask in zip(masks.names, masks.pixels, strict=True):
-        (folder / file_name(name)).write_bytes(mask_bytes(mask))
+        (folder / file_name(name)).write_bytes(mask_bytes(mask, scale))
     if isinstance(masks, Tiles):
         (folder / tiles.FILE).write_bytes(tiles.cells_bytes(masks.cells))

@@ -78,6 +78,9 @@ def _numbered_apart(image: Path, mask: Path) -> bool:
 def _side_by_side(folder: Path) -> tuple[list[Path], list[Path]] | None:
     """A folder's images and masks, if it holds both, as in x.tif and x_mask.tif."""
     files = image_files(folder)
+    by_stem = {path.stem: path for path in files}
+    if len(by_stem) == len(files) and by_stem.keys() - {"label_viz"} == {"img", "label"}:
+        return [by_stem["img"]], [by_stem["label"]]  # As labelme exports a pair, with an overlay of the two.
     if any("#" in path.stem for path in files):
         return None  # Pieces of designs are numbered alike, and a design's name may have any word.
     masks = [path for path in files if _MASK_WORDS.intersection(_words(path))]

@@ -19,6 +19,9 @@ from ..data.holdings import Holding, labelled_alike, read_holding
 from ..data.images import size_text
 from ..data.imaging_fit import require_paired
 from ..data.masks import read_priors
+from ..data.overlap import own_layouts, with_stand_ins
+from ..data.pairs import whole_masks
+from ..data.scales import cut_masks, cut_priors
 from ..data.sem import renderer
 from ..defences import Defence
 from ..defences.covering import GIVES_AWAY
@@ -55,21 +58,50 @@ def check_cover(own: Candidates, classes: list[Candidates], source: str) -> None
 
 @dataclass(frozen=True)
 class Secret:
-    """A real client's cover before its images are drawn, with the client's examples and its secret randomness."""
+    """A real client's cover before its images are drawn, with the client's examples and its secret randomness.
+
+    `left_out` counts the priors that were the client's own.
+    """
 
     cover: Cover
     own: Candidates
     generator: np.random.Generator
     warnings: list[str]
+    left_out: int
 
 
-def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None) -> Secret:
+def _at_one_scale(holding: Holding, priors: Priors, size: int | None) -> tuple[Candidates, Priors]:
+    """The client's examples and the priors at one size. They are resized only if both are masks of one size."""
+    own = holding.examples
+    if own.real:
+        return own, cut_priors(priors, own.shape)
+    if size is None or all(masks.shape == own.shape and not masks.real for masks in priors.values()):
+        return own.resized(size), {name: masks.resized(size) for name, masks in priors.items()}
+    return cut_masks(own, (size, size), f"The masks of {holding.source}"), cut_priors(priors, (size, size))
+
+
+def _public_classes(priors: Priors, client: Candidates, folder: str | None) -> tuple[list[Candidates], int]:
+    """Each class without the client's own layouts, which would be in its cover unasked, and how many those are."""
+    own = own_layouts(priors, client, whole_masks(Path(folder)) if folder and client.real else ())
+    for name, masks in priors.items():
+        if own[name].any() and own[name][masks.patterned()].all():
+            raise InputError(
+                f"All priors of {name} are layouts of {folder or 'the client'} itself, so a cover of them would hide "
+                "nothing. Add priors from other designs."
+            )
+    classes = [with_stand_ins(masks, own[name]) for name, masks in priors.items()]
+    return classes, sum(int(flags.sum()) for flags in own.values())
+
+
+def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None, size: int | None = None) -> Secret:
     """Check a real client's request, and choose the masks of its cover. No seed repeats the choice."""
     if keep not in GIVES_AWAY:
         raise InputError(f"keep must be {' or '.join(GIVES_AWAY)}, not {keep!r}.")
     (holding,), priors = labelled_alike([holding], priors)
-    own, classes, source = holding.examples, list(priors.values()), holding.source or "the client"
-    check_cover(own, classes, source)
+    own, priors = _at_one_scale(holding, priors, size)
+    source = holding.source or "the client"
+    check_cover(own, list(priors.values()), source)
+    classes, left_out = _public_classes(priors, own, holding.source)
     if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or count < len(classes)):
         raise InputError(f"count must be a whole number, and at least the {len(classes)} classes, not {count!r}.")
     count = int(count or usual_count(len(own), len(classes), keep))
@@ -90,7 +122,7 @@ def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None) -
             "little from them. Cover can draw only shapes that differ from their ground in brightness."
         )
     pairs = Batch(own.images(renderer(Imaging()), generator), own.pixels)
-    return Secret(Cover.planned(pairs, classes, keep, count, generator), own, generator, warnings)
+    return Secret(Cover.planned(pairs, classes, keep, count, generator), own, generator, warnings, left_out)
 
 
 def _holding(images: Tensor, labels: Tensor) -> Holding:

@@ -19,6 +19,7 @@ from ..core.update import State, Update
 from ..data.candidates import Priors, highest_label
 from ..data.holdings import Holding, labelled_alike
 from ..data.images import require_one_size
+from ..data.scales import cut_priors
 from ..data.sem import renderer
 from ..defences import Defence
 from ..models import build_segmenter
@@ -126,6 +127,8 @@ def simulate(
     check_segmenter(task, labels)
     check_ignored(task, {holding.source or holding.label: holding.examples for holding in holdings})
     clients = [_as_client(each, settings, own, device) for each, own in zip(holdings, streams, strict=True)]
+    if any(holding.examples.real for holding in holdings):
+        priors = cut_priors(priors, holdings[0].examples.shape)
     priors = {name: masks.resized(settings.size) for name, masks in priors.items()}
     clients = [under_cover(each, training.defence, priors, own) for each, own in zip(clients, streams, strict=True)]
     samples = list(map(len, clients))

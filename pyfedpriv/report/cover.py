@@ -17,9 +17,10 @@ from ..data import hints
 from ..data.candidates import Pairs, Priors
 from ..data.cover import KEPT
 from ..data.holdings import Holding
-from ..data.mask_files import mask_bytes
+from ..data.images import read_image
+from ..data.mask_files import mask_bytes, read_mask
 from ..defences.covering import GIVES_AWAY
-from ..federated.covering import Secret, plan_cover
+from ..federated.covering import plan_cover
 
 FORMAT = 1
 _SHOWN = 8
@@ -31,11 +32,15 @@ def _png(image: np.ndarray) -> bytes:
     return cv2.imencode(".png", np.rint(image * 255).astype(np.uint8))[1].tobytes()
 
 
-def _preview(secret: Secret, own: Pairs) -> bytes:
-    own = own[own.patterned()[:_SHOWN]]
-    drawn = np.concatenate(list(secret.cover.lookalike.groups(own.pixels, secret.generator)))
+def _preview(own: Pairs, stage: Path, count: int) -> bytes:
+    """Three rows: real images, the first of the images that were written, and their masks."""
+    real = own[own.patterned()[: min(_SHOWN, count)]].photographs
+    names = list(map(cover_name, range(len(real))))
+    images = [read_image(stage / "images" / name) for name in names]
+    masks = [read_mask(stage / "masks" / name) for name in names]
     zoom = -(-_LEAST_SIDE // max(own.shape))
-    return _png(np.block([list(own.photographs), list(drawn)]).repeat(zoom, 0).repeat(zoom, 1))
+    rows = np.block([list(real), images, [mask / max(mask.max(), 1) for mask in masks]])
+    return _png(rows.repeat(zoom, 0).repeat(zoom, 1))
 
 
 def _refuse_mixing(out: Path) -> None:
@@ -47,12 +52,12 @@ def _refuse_mixing(out: Path) -> None:
 
 
 def write_cover(
-    holding: Holding, priors: Priors, out: Path, *, keep: str, count: int | None, force: bool = False,
-    progress: Progress = silent,
+    holding: Holding, priors: Priors, out: Path, *, keep: str, count: int | None, size: int | None = None,
+    force: bool = False, progress: Progress = silent,
 ) -> dict[str, Any]:  # fmt: skip
     """Write a client's cover to `images/` and `masks/`, and return the contents of `result.json`."""
     _refuse_mixing(out)
-    secret = plan_cover(holding, priors, keep, count)
+    secret = plan_cover(holding, priors, keep, count, size)
     masks, lookalike = secret.cover.masks, secret.cover.lookalike
     with staged(out, marker=RESULT, force=force) as stage, ThreadPoolExecutor(joblib.cpu_count()) as threads:
 
@@ -69,9 +74,10 @@ def write_cover(
         for done in threads.map(write, starts, secret.generator.spawn(len(starts))):
             progress("Drawing", done, len(masks))
         labels = [0, 255] if masks.dtype == bool else list(range(int(masks.max()) + 1))
-        (stage / hints.FILE).write_text(f"labels = {labels}\n")  # One in the folder above would apply otherwise.
+        # One in the folder above would apply otherwise.
+        (stage / hints.FILE).write_text(f"labels = {labels}\ndata_bar = 0\n")
         if real := isinstance(secret.own, Pairs):
-            write_files(stage, {f"{PRIVATE}/preview.png": _preview(secret, secret.own)})
+            write_files(stage, {f"{PRIVATE}/preview.png": _preview(secret.own, stage, len(masks))})
         result = {
             "format": FORMAT,
             "covered": len(masks),
@@ -79,6 +85,7 @@ def write_cover(
             "classes": list(priors),
             "own_pairs": len(secret.own),
             "own_layouts_kept": len(secret.cover.kept),
+            "own_priors_left_out": secret.left_out,
             "fitted_to_real_images": real,
             "microscope": {name: value for name, value in asdict(lookalike.microscope).items() if name in KEPT},
             "warnings": secret.warnings,

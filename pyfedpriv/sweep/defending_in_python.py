@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..audit.observed import read_priors
 from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
@@ -18,6 +17,7 @@ from ..core.task import Task
 from ..core.update import listing
 from ..data.candidates import Priors, require_priors
 from ..data.holdings import read_holding
+from ..data.masks import read_priors
 from ..defences import tidied
 from ..experiments.defending.advice import advise
 from ..experiments.defending.applying import lines_to_apply

@@ -12,6 +12,7 @@ from ..core.errors import InputError
 from ..core.plugins import load_function, split_reference
 from ..core.seeds import digest
 from ..data import hints
+from ..data.data_bars import sidecars
 from ..data.pairing import paired
 from ..data.pairs import check_pairs
 
@@ -40,14 +41,15 @@ class Packed:
 
     @classmethod
     def pairs(cls, folder: Path) -> "Packed":
-        """A folder's images and masks and its `pixels.toml`, and nothing else of it."""
+        """A folder's images and masks, what describes them, and nothing else of it."""
         files = [file for pair in paired(folder).values() for file in pair]
         if sum(file.stat().st_size for file in files) > _MOST_BYTES:
             raise InputError(f"{folder} is past the limit of {_MOST_BYTES / 1e9:g} GB for a sweep. Keep a few pairs.")
         check_pairs(folder)
+        files += [sidecar for file in files for sidecar in sidecars(file)]
         sources = {file.relative_to(folder).as_posix(): file.read_bytes() for file in sorted(files)}
-        told = hints.read_hints(folder).path
-        return cls("", sources | ({hints.FILE: told.read_bytes()} if told.exists() else {}))
+        told = hints.read_hints(folder)
+        return cls("", sources | ({hints.FILE: told.as_one_file()} if told.files else {}))
 
     def digest(self) -> str:
         return digest(self.reference, self.sources)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from pyfedpriv.core import limits
 from pyfedpriv.data import designs
-from pyfedpriv.data.masks import read_masks, read_priors
+from pyfedpriv.data.masks import read_masks, read_priors, write_masks
 
 DRAW = ("--design", "--layer=metal=1/0", "--size=8", "--nm-per-pixel=500", "--out=scll")
 
@@ -81,7 +81,7 @@ def test_designs_add_up_even_under_one_name(cli):
     cli("cells", "chips", "again.gds", *DRAW, "--limit=5", "--out=together", "--layer=wires=2/0")
     assert pieces("together/metal") == pieces()
     assert sorted({name.rpartition("#")[0] for name in pieces("together/wires")}) == sources()
-    cli.fails("cells", "chips", *DRAW, "--nm-per-pixel=510", saying="--force")
+    cli.fails("cells", "chips", *DRAW, "--nm-per-pixel=510", saying="share one scale")
 
 
 def test_each_top_cell_is_a_design(cli):
@@ -186,3 +186,31 @@ def test_the_contact_sheet_has_a_row_for_each_class_and_is_no_prior(cli):
             assert (np.asarray(sheet.convert("L")) == 255).mean() > 0.05
     assert heights[1] / heights[0] == pytest.approx(2, abs=0.1)
     assert list(read_priors("scll")) == ["metal", "wires"]
+
+
+def test_masks_record_their_scale_and_another_is_refused(cli):
+    cells = "cells", save("chip.gds", chip()), "--size=16", "--out=scll"
+    cli(*cells, "--design", "--layer=metal=1/0", "--nm-per-pixel=100")
+    before = pieces()
+    for more in ("--layer=metal=1/0",), ("--layer=metal=1/0", "--force"), ("--layer=other=1/0",):
+        cli.fails(*cells, "--design", "--nm-per-pixel=200", *more, saying="drawn at --nm-per-pixel 100")
+    cli.fails(*cells, "--layer=metal=1/0", "--select=all", saying="as stretched cells")
+    assert pieces() == before
+    cli(*cells, "--design", "--layer=metal=1/0", "--nm-per-pixel=100.0", "--seed=1")
+
+    write_masks(read_masks(Path("scll/metal")), Path("scll/metal"))  # As release 0.1.0 wrote them, without a scale.
+    cli.fails(*cells, "--design", "--layer=metal=1/0", "--nm-per-pixel=200", "--force", saying="at another scale")
+    cli(*cells, "--design", "--layer=metal=1/0", "--nm-per-pixel=100", "--seed=2")
+
+
+@pytest.mark.parametrize("repeated", ["polygon", "reference"])
+def test_an_oasis_file_with_a_negative_offset_is_called_damaged(cli, repeated):
+    library, bar = gdstk.Library(), gdstk.rectangle((0, 0), (1, 3), layer=1)
+    element = bar if repeated == "polygon" else gdstk.Reference(library.new_cell("bar").add(bar))
+    element.repetition = gdstk.Repetition(x_offsets=(1.5, 5, -2))
+    library.new_cell("and2").add(element)
+    library.write_oas("a.oas")
+    if min(gdstk.read_oas("a.oas")["and2"].bounding_box()[0]) == -2:
+        pytest.skip("this gdstk writes such a repetition correctly")
+    for flags in (["--select=all"], ["--design", "--nm-per-pixel=250"]):
+        cli.fails("cells", "a.oas", "--layer=m=1/0", "--size=16", "--out=out", *flags, saying="a.oas is damaged")

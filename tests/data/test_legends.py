@@ -96,6 +96,55 @@ def test_a_gif_that_dropped_its_unused_colours_keeps_its_outline(tmp_path):
     )
 
 
+@pytest.mark.parametrize("void", [WHITE, (255, 0, 255), (99, 99, 99)])
+@pytest.mark.parametrize("labels", [[BLACK, BLUE, RED, GREEN], [BLACK, *([grey] * 3 for grey in (120, 60, 200))]])
+def test_a_gif_s_void_of_any_other_colour_is_no_new_label(tmp_path, labels, void):
+    save(tmp_path, [paletted(each, [*labels, *[BLACK] * 251, void]) for each in OUTLINED], "gif")
+    with pytest.raises(InputError, match="may be a label or the void") as refusal:
+        read_masks(tmp_path)
+    advice = str(refusal.value).partition("such as: ")[2].partition(";")[0]
+    (tmp_path / "pixels.toml").write_text(advice.replace(" and ", "\n"))
+    assert np.array_equal(np.sign(read_masks(tmp_path).pixels), np.sign(OUTLINED.view(np.int8)))
+
+
+def test_a_gif_s_black_void_is_refused_and_one_that_kept_its_index_is_read(tmp_path):
+    picture = paletted(OUTLINED[0], [BLACK, BLUE, RED, GREEN, *[BLACK] * 252])
+    with pytest.raises(InputError, match="may be a label or the void"):
+        read_masks(save(tmp_path, [picture], "gif"))
+    picture.save(tmp_path / "0.gif", optimize=False)
+    assert np.array_equal(read_masks(tmp_path).pixels, OUTLINED[:1].view(np.int8))
+
+
+@pytest.mark.parametrize("kind", ["8 bits", "16 bits", "png", "bmp"])
+def test_imagej_s_masks_under_an_inverting_table_are_read_as_drawn(tmp_path, caplog, kind):
+    for index, mask in enumerate(BINARY):
+        if kind in ("png", "bmp"):
+            table = [[255 - grey] * 3 for grey in range(256)]
+            paletted(mask * np.uint8(255), table).save(tmp_path / f"{index}.{kind}")
+        else:
+            samples, imagej = mask * (np.uint8(255) if kind == "8 bits" else np.uint16(65535)), "ImageJ=1.54f\n"
+            path = tmp_path / f"{index}.tif"
+            tifffile.imwrite(path, samples, photometric="miniswhite", description=imagej, metadata=None)
+    assert np.array_equal(read_masks(tmp_path).pixels, BINARY) and not caplog.text
+    (tmp_path / "pixels.toml").write_text("labels = [[255, 65535], 0]")  # It lists what a viewer shows.
+    assert np.array_equal(read_masks(tmp_path).pixels, BINARY)
+
+
+def test_labelme_s_export_is_one_pair(tmp_path):
+    for name, picture in {"img": PHOTO, "label_viz": painted(0.5)[0]}.items():
+        Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    paletted(TWO[0], VOC).save(tmp_path / "label.png")
+    (tmp_path / "label_names.txt").write_text("_background_\nmetal\n")
+    pairs = read_holding(tmp_path).examples
+    assert np.array_equal(pairs.pixels, TWO[:1]) and np.allclose(pairs.photographs * 255, PHOTO)
+
+
+@pytest.mark.parametrize("stray", [PHOTO, painted(0.5)[0]])
+def test_a_photograph_among_masks_is_no_mask(tmp_path, stray):
+    with pytest.raises(InputError, match=r"5\.png looks like a photograph"):
+        read_masks(save(tmp_path, [*BINARY * np.uint8(255), stray]))
+
+
 def test_fine_lines_that_were_blurred_are_no_photograph(tmp_path):
     pictures = blurred(synthetic_priors(6, 24)["metal"].pixels * np.uint8(255), 0.7)
     assert np.array_equal(read_masks(save(tmp_path, pictures)).pixels, np.array(pictures) > 127)
@@ -237,7 +286,7 @@ def test_tiffs_whose_zero_is_white(tmp_path, caplog):
         (tmp_path / name).mkdir()
         tifffile.imwrite(tmp_path / name / "a.tif", stored, photometric="miniswhite")
         assert np.array_equal(read_masks(tmp_path / name).pixels[0], expected)
-    assert caplog.text.count("store white as 0") == 1
+    assert caplog.text.count("store white as 0") == 2
     (tmp_path / "1 bit/pixels.toml").write_text("labels = [255, 0]")
     assert np.array_equal(read_masks(tmp_path / "1 bit").pixels[0], ~BINARY[0])
 

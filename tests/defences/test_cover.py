@@ -129,7 +129,7 @@ def test_ignored_pixels_and_several_labels(cells):
         (lambda x, y: {"client": (x, 255 * y)}, "whole numbers up to 31"),
         (lambda x, y: {"client": (x, y[:3])}, "must have the shape"),
         (lambda x, y: {"client": (x, 0 * y)}, "are blank"),
-        (lambda x, y: {"client": (x[..., :8], y[..., :8])}, "Draw the priors at the client's size"),
+        (lambda x, y: {"client": (x.repeat(1, 1, 1, 2), y.repeat(1, 1, 1, 2))}, "Draw the priors at the client's size"),
         (lambda x, y: {"client": x}, "not of type Tensor"),
         (lambda x, y: {"keep": "pairs"}, "imaging or layouts"),
         (lambda x, y: {"count": 1}, "at least the 2 classes"),

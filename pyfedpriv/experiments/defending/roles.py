@@ -18,6 +18,7 @@ from ...data.cover import Lookalike, check_labels
 from ...data.holdings import Holding, labelled_alike
 from ...data.images import require_one_size
 from ...data.likeness import nearest_class
+from ...data.scales import cut_priors
 from ...defences import Defence
 from ...federated.truth import Held
 from ...settings import Attack
@@ -111,6 +112,8 @@ def assign_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, 
     Without holdings, each class has a client. Beside a single one, each other class has.
     """
     (holdings, priors), notes = labelled_alike(holdings, priors), list[str]()
+    if real := [holding.examples for holding in holdings if holding.examples.real]:
+        priors = cut_priors(priors, real[0].shape)
     labelled = [_labelled(holding, priors, size, notes) for holding in holdings]
     if len(labelled) < 2:
         others = [name for name in priors if name not in (holding.label for holding in labelled)]
