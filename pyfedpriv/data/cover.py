@@ -20,6 +20,7 @@ _PIECES, _SIDE = 32, 32  # What the fit reads. More would only make it finer tha
 _GROUP = 4  # Images that are drawn under the same conditions.
 _EDGES = (0.3, 1.2)  # The brightness of rims, over the contrast.
 _BENEATH = 0.7  # Of the usual range for the layer that shows through, which is wide enough for an observer's guesses.
+_MIXED = 0.15  # The share of pieces with the opposite contrast from which that is no accident.
 _MATCHED = 256  # Own masks that are matched with public ones at a time. The work grows with the cube of this.
 
 
@@ -44,6 +45,16 @@ def _pieces(own: Batch, generator: np.random.Generator) -> Batch:
     return Batch(*map(np.stack, zip(*found, strict=True)))
 
 
+def _mixed_contrast(pieces: Batch) -> float:
+    """The usual step in brightness at an outline, if shapes are brighter in some pieces and darker in others. Else 0.
+
+    A fit cancels such steps, and would draw a flat grey.
+    """
+    steps = np.array([image[mask > 0].mean() - image[mask == 0].mean() for image, mask in zip(*pieces, strict=True)])
+    rarer_sign = min((steps > 0).mean(), (steps < 0).mean())
+    return float(np.abs(steps).mean()) if rarer_sign >= _MIXED else 0
+
+
 @dataclass(frozen=True)
 class Lookalike:
     """Draws images like a client's, from only those traits of its microscope that say least of its layouts.
@@ -60,6 +71,9 @@ class Lookalike:
         pieces = _pieces(own, generator)
         found, share = Microscope.fitted(*pieces, float(np.mean(_EDGES))), float((pieces.masks > 0).mean())
         ground, contrast = found.ground + found.beneath * share, found.contrast - found.beneath * share / 2
+        if abs(contrast) < (step := _mixed_contrast(pieces)):
+            step = float(np.copysign(step, contrast))
+            ground, contrast = ground + (contrast - step) * share, step
         kept = {name: getattr(found, name) for name in KEPT} | {"ground": ground, "contrast": contrast}
         return cls(Microscope(**dict.fromkeys(asdict(found), 0.0) | kept))
 

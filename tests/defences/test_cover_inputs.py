@@ -10,7 +10,8 @@ from pair_folders import write_pairs
 
 import pyfedpriv
 from pyfedpriv import InputError
-from pyfedpriv.data.candidates import Masks, Pairs
+from pyfedpriv.data.candidates import Batch, Masks, Pairs
+from pyfedpriv.data.cover import Lookalike
 from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.data.images import read_image
 from pyfedpriv.data.imaging_fit import require_paired
@@ -106,3 +107,10 @@ def test_shapes_that_are_no_brighter_than_their_ground_still_match_their_images(
     assert require_paired(Pairs(names, masks, images), "lab").likeness < 0.03
     with pytest.raises(InputError, match="do not match"):
         require_paired(Pairs(names, np.roll(masks, 1, 0), images), "lab")
+
+
+def test_shapes_that_are_by_turns_brighter_and_darker_are_not_drawn_as_flat_grey():
+    masks = layouts(32, 32, 0)
+    images = (0.5 + 0.2 * masks * np.resize([1, -1], (32, 1, 1))).astype(np.float32)
+    lookalike = Lookalike.fitted(Batch(images, masks), np.random.default_rng(0))
+    assert abs(lookalike.microscope.contrast) == pytest.approx(0.2, abs=0.01)
