@@ -14,6 +14,7 @@ from ..audit.result import Result
 from ..audit.whole_run import Audit, Place, drowned, rates, whole_run
 from ..core.errors import InputError
 from ..core.outputs import staged, write_files, write_together
+from ..core.references import locate
 from ..core.release import release
 from ..core.seeds import digest
 from ..core.written import PRIVATE
@@ -56,7 +57,9 @@ def _key(command: str) -> str:
         [Path(given[name]) for name in ("folder", "run", "imaging_from") if given[name]],
         given["out"].resolve(),
     )
-    named += [Path(value.rpartition(":")[0]) for value in given.values() if names_code(value)]
+    named += [
+        locate(given[name]).file for name in ("model", "loss", "train", "term", "attack") if names_code(given.get(name))
+    ]
     files = sorted(file for path in named for file in [path, *path.resolve().rglob("*")] if file.is_file())
     stats = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if out not in file.parents]
     return digest(command, release(), stats)[:16]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ def tensor_float(allowed: bool) -> Iterator[None]:
     may use, fails while they disagree.
     """
     cudnn = torch.backends.cudnn
-    backends = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    backends: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     allowed_before = True
     with suppress(RuntimeError):  # The caller has set only a newer one, so the older one has its default.

@@ -25,7 +25,7 @@ def keeping_activations() -> Iterator[None]:
     global _open_contexts
     with _lock:
         _open_contexts += 1
-        CheckpointFunction.apply = _call  # type: ignore[method-assign, assignment]
+        CheckpointFunction.apply = _call  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..core.errors import InputError
+from ..core.references import is_reference
 from .base import Settings, plain, setting
 
 LOSSES = ("bce", "cross-entropy", "dice", "mse", "raw-mse")
@@ -11,7 +12,7 @@ _ALIASES = {"ce": "cross-entropy", "crossentropy": "cross-entropy"}
 
 
 def names_code(loss: object) -> bool:
-    return isinstance(loss, str) and ".py:" in loss
+    return is_reference(loss)
 
 
 def numbers(text: str | None, default: float) -> list[float]:
@@ -55,7 +56,7 @@ class Interface(Settings):
                     f"not {self.loss!r}."
                 )
         if self.train is not None and not names_code(self.train):
-            raise InputError(f"train must name a function as FILE.py:FUNCTION, not {self.train!r}.")
+            raise InputError(f"train must name a function as FILE.py:FUNCTION or MODULE:FUNCTION, not {self.train!r}.")
         self._check_numbers("input_mean", -math.inf, "a number")
         self._check_numbers("input_std", 0, "a number above 0")
 

@@ -32,8 +32,13 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-def _follow_parent(lifeline: Any) -> None:
-    """End this worker when the driver closes the lifeline, or is killed."""
+def _start_worker(lifeline: Any, start_method: str | None) -> None:
+    """End this worker when the driver closes the lifeline, or is killed.
+
+    A spawned process spawns its own children too. The user's DataLoader must start its workers as it does in the
+    driver, where they may be forked, and so need nothing that can be pickled.
+    """
+    multiprocessing.set_start_method(start_method, force=True)
 
     def watch() -> None:
         lifeline.poll(None)
@@ -67,7 +72,8 @@ class Local:
     def submit(self, order: Order, shared: bytes | None, inputs: Sequence[Input]) -> Future[Outcome]:
         slot, contents = self._idle()[0], [source.content for source in inputs]
         if slot not in self._pools:
-            self._pools[slot] = ProcessPoolExecutor(1, self._context, _follow_parent, (self._lifeline[0],))
+            arguments = self._lifeline[0], multiprocessing.get_start_method(allow_none=True)
+            self._pools[slot] = ProcessPoolExecutor(1, self._context, _start_worker, arguments)
         try:
             future = self._pools[slot].submit(carry_out, self._devices[slot], self._threads, order, shared, *contents)
         except RuntimeError:  # Its process has died.

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 IDEAS = """
-import os
-def fine(task, update, masks):
-    return masks
+import os, torch
+def fine(task, update, masks):  # Its loader's worker must be forked, as it is outside a sweep.
+    (loaded,) = torch.utils.data.DataLoader([masks], num_workers=1, collate_fn=lambda batch: batch[0])
+    return loaded
 def raises(task, update, masks):
     raise KeyError("idea")
 def crashes(task, update, masks):
