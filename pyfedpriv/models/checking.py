@@ -86,7 +86,8 @@ def check_segmenter(task: Task, labels: int = 1, *, inverting: bool = False) -> 
         if logits.ndim != 4 or len(logits) != 2 or logits.shape[2:] != size:
             problems.append(
                 f"for images of shape {tuple(images.shape)} it returns shape {tuple(logits.shape)}. It must return "
-                "(images, outputs, height, width) logits: resize them in the model, as its training did."
+                "(images, outputs, height, width) logits, or a half, a quarter or less of that height and width. Pad "
+                "or resize them in the model."
             )
         elif logits.shape[1] < labels:
             problems.append(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,15 @@ from ..core.apart import plain_torch
 from ..core.errors import InputError
 from ..core.plugins import load_function
 from ..core.task import Recipe, Task
-from ..core.update import listing
 from ..data.candidates import Priors, highest_label, require_priors
 from ..data.examples import Examples
 from ..settings.interface import Interface, names_code, numbers
 from .checking import check_ignored, check_parts, refuse, trying
 from .losses import Head, Loss
+from .outputs import USUAL_KEYS, find_selection, is_strided, output_key, parts_of
 from .recipes import load_recipe
 
-_USUAL_KEYS = ("out", "logits")  # torchvision's and Hugging Face's.
-_RESHAPING = re.compile(r"View|Reshape|Squeeze|Unsqueeze|Upsample|Clone|Permute|Slice|Select|Clamp")
+_RESHAPING = re.compile(r"View|Reshape|Squeeze|Unsqueeze|Upsample|Clone|Permute|Slice|Select|Stack|Clamp")
 
 
 def _fed(channels: int, mean: list[float], std: list[float], images: Tensor) -> Tensor:
@@ -33,37 +32,6 @@ def _fed(channels: int, mean: list[float], std: list[float], images: Tensor) -> 
     planes = images.split(1, 1) if images.shape[1] > 1 else [images] * channels
     steps = zip(planes, mean * (channels // len(mean)), std * (channels // len(std)), strict=True)
     return torch.cat([(plane - shift) / scale for plane, shift, scale in steps], 1)
-
-
-def _parts(output: Any) -> dict[str, Any]:
-    if isinstance(output, list | tuple):
-        named = zip(getattr(output, "_fields", ()), output, strict=False)
-        return dict(named) or {str(index): value for index, value in enumerate(output)}
-    items = output.items() if isinstance(output, Mapping) else getattr(output, "__dict__", {}).items()
-    return {str(key): value for key, value in items}
-
-
-def _selected(key: str | None, size: tuple[int, ...], output: Any) -> Tensor:
-    logits = output if key is None else _parts(output)[key]
-    return logits.reshape(-1, 1, *size) if logits.ndim < 4 and logits.shape[-2:] == size else logits
-
-
-def _key(output: Any, asked: str | None, size: tuple[int, ...]) -> str | None:
-    if isinstance(output, Tensor):
-        if asked is not None:
-            raise InputError(f"output_key is {asked!r}, but the model returns one tensor. Leave it out.")
-        return None
-    tensors = {key: value for key, value in _parts(output).items() if isinstance(value, Tensor)}
-    if not tensors:
-        refuse([f"it returns a {type(output).__name__} that holds no tensor. Return the logits."])
-    fitting = [key for key, value in tensors.items() if value.shape[-2:] == size] or list(tensors)
-    keys = [asked] if asked is not None else [key for key in _USUAL_KEYS if key in fitting] or fitting
-    if len(keys) > 1 or keys[0] not in tensors:
-        raise InputError(
-            f"The model returns {listing(tensors, 10)}. Name the one that was trained with --output-key"
-            + ("." if asked is None else f", not {asked!r}.")
-        )
-    return keys[0]
 
 
 def _last_operation(logits: Tensor) -> str:
@@ -98,7 +66,8 @@ def build_task(
     """For masks of that size with labels up to `labels`. A loss `function` and a `recipe` win over the interface."""
     check_parts(model)
     channels, output = _first_answer(model, size, interface)
-    select = partial(_selected, key := _key(output, interface.output_key, size), size)
+    select = find_selection(model, (channels, *size), output, interface.output_key)
+    key = select.key or interface.output_key
     logits = select(output)
     outputs, last = logits.shape[1] if logits.ndim == 4 else 1, _last_operation(logits)
     background = outputs > max(labels, 1)
@@ -132,11 +101,12 @@ def classifier_shape(model: nn.Module, size: tuple[int, ...], interface: Interfa
     """The channels that a classifier takes, and its number of classes. None for a segmenter."""
     check_parts(model)
     channels, output = _first_answer(model, size, interface)
-    parts = [output] if isinstance(output, Tensor) else [v for v in _parts(output).values() if isinstance(v, Tensor)]
-    if not parts or any(part.shape[-2:] == size and part.ndim > 2 for part in parts):
+    parts = [output] if isinstance(output, Tensor) else [v for v in parts_of(output).values() if isinstance(v, Tensor)]
+    maps = [part.shape[-2:] == size and part.ndim > 2 for part in parts]
+    if not parts or any(maps) or all(is_strided(part.shape, size) for part in parts):
         return None
     logits = _class_outputs(
-        _key(output, None if isinstance(output, Tensor) else interface.output_key or _first(output), size), output
+        output_key(output, None if isinstance(output, Tensor) else interface.output_key or _first(output), size), output
     )
     if channels not in (1, 3):
         refuse([f"it takes {channels} channels. Give a classifier of grey or of colour images."])
@@ -144,12 +114,12 @@ def classifier_shape(model: nn.Module, size: tuple[int, ...], interface: Interfa
 
 
 def _first(output: Any) -> str:
-    keys = [key for key, value in _parts(output).items() if isinstance(value, Tensor)]
-    return next((key for key in _USUAL_KEYS if key in keys), keys[0])
+    keys = [key for key, value in parts_of(output).items() if isinstance(value, Tensor)]
+    return next((key for key in USUAL_KEYS if key in keys), keys[0])
 
 
 def _class_outputs(key: str | None, output: Any) -> Tensor:
-    outputs = output if key is None else _parts(output)[key]
+    outputs = output if key is None else parts_of(output)[key]
     return outputs.reshape(len(outputs), -1)
 
 
@@ -173,7 +143,7 @@ def build_classifier_task(
     if max(len(mean), len(std)) > shape[0] or interface.channels not in (None, shape[0]):
         raise InputError(f"The model takes {shape[0]} channel(s). Give so many in channels, input_mean and input_std.")
     _, output = _first_answer(model, shape[1:], dataclasses.replace(interface, channels=shape[0]))
-    select = partial(_class_outputs, key := _key(output, interface.output_key, shape[1:]))
+    select = partial(_class_outputs, key := output_key(output, interface.output_key, shape[1:]))
     last = _last_operation(outputs := select(output))
     head = Head(outputs.shape[1], True, last.startswith("Softmax"), last.startswith(("Sigmoid", "Softmax")))
     if name == "bce" and head.outputs > 1:

@@ -204,7 +204,7 @@ def test_the_loss_is_the_clients(priors, outputs, end, told, reference):
         (Net, {"input_mean": "0,485"}, "input_mean must be a number, or 3"),
         (Net, {"channels": 3}, r"layer first.0 \(Conv2d\) fails"),
         (Net, {"loss": nn.MSELoss(reduction="none")}, "not one number"),
-        (lambda: Net(middle=lambda: nn.MaxPool2d(2)), {}, r"returns shape \(2, 1, 12, 12\)"),
+        (lambda: Net(middle=lambda: nn.MaxPool2d(13, 1)), {}, r"returns shape \(2, 1, 12, 12\)"),
         (lambda: Net(middle=lambda: nn.MaxPool2d(25)), {}, r"layer second.3 \(MaxPool2d\) fails"),
         (lambda: Net(middle=lambda: nn.Sequential(nn.Sigmoid(), nn.SELU(True))), {}, r"second.3.0 \(Sigmoid\) fails"),
         (lambda: Net(end=torch.Tensor.detach), {}, "has no gradient"),

@@ -95,7 +95,7 @@ def unpickled(path: Path) -> object:
     try:
         stand_ins = _first_stand_ins(path)
         for _ in range(_MOST_ATTEMPTS):
-            allowed = [(stand_in, name) for name, stand_in in stand_ins.items()]
+            allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
             try:
                 with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
                     return torch.load(path, "cpu", weights_only=True)
