@@ -34,6 +34,12 @@ from .observer import require, require_seed
 
 FORMAT = 1
 _TRIED = 100  # Candidates on which a classifier's answers are checked.
+_MOST_NEGATIVE = 0.5  # Of the groups' positive amounts. With more, they have no shares.
+_SWAPPED = 2  # Times the positive amounts that the negative ones must reach. A fit of mere noise has as much of each.
+
+
+def _amounts(rounds: list[Weighed]) -> np.ndarray:
+    return np.mean([weighed.amounts for weighed in rounds], 0)
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,18 @@ class Records:
         return np.sum([each.scores for each in self.rounds], 0)
 
     @property
-    def groups(self) -> dict[str, float]:
-        """Each group's share of what the candidates explain, the largest first. Similar images add to it too."""
-        shares, groups = np.mean([each.shares for each in self.rounds], 0), np.array(self.candidates.groups, object)
-        found = {name: float(shares[groups == name].sum()) for name in dict.fromkeys(groups) if name is not None}
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
+    def groups(self) -> dict[str, float | None]:
+        """Each group's share of what the candidates explain, the largest first. Similar images add to it too.
+
+        No client trains on a negative amount of a group. Where the fit leans on such amounts, it only plays similar
+        groups off against each other, and the shares are None.
+        """
+        amounts, groups = _amounts(self.rounds), np.array(self.candidates.groups, object)
+        totals = {name: float(amounts[groups == name].sum()) for name in dict.fromkeys(groups)}
+        positive = sum(max(total, 0) for total in totals.values())
+        can_tell = positive - amounts.sum() < _MOST_NEGATIVE * positive
+        names = sorted((name for name in totals if name is not None), key=lambda name: -totals[name])
+        return {name: max(totals[name], 0) / positive if can_tell else None for name in names}
 
     @property
     def metrics(self) -> dict[str, Any] | None:
@@ -141,9 +154,10 @@ def _mislabelled(task: Task, update: Update, view: View, device: torch.device) -
 
 
 def _doubts(rounds: list[Weighed], about: list[dict[str, Any]]) -> list[str]:
+    amounts = _amounts(rounds)
     doubts = {
         "The update runs against the candidates' gradients. Check that before and after are not swapped.": (
-            sum(each.shares.sum() for each in rounds) < 0
+            -amounts.clip(max=0).sum() > _SWAPPED * amounts.clip(min=0).sum()
         ),
         "An update is the mean of several clients, so a high score says that one of them held the image.": any(
             len(each["clients"]) > 1 for each in about

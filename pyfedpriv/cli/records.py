@@ -72,12 +72,12 @@ def records(
 
     from ..audit.records import read_candidates
     from ..audit.records import records as score
-    from ..core.outputs import staged
+    from ..core.outputs import staged, write_files
     from ..federated.runs import Run
     from ..federated.updates import read_update
     from ..models import load_model
     from ..models.tasks import task_for_examples
-    from ..report.records import findings, headline, records_files
+    from ..report.records import findings, headline, records_files, share_text
 
     module, kept = load_model(model, seed) if model else None, Run(run, declared) if run else None
     if kept:
@@ -97,8 +97,7 @@ def records(
                 progress=progress,
             )  # fmt: skip
         result = dataclasses.replace(result, settings=result.settings | {"model": model, "candidates": str(folder)})
-        for name, content in records_files(result, options.command_line()).items():
-            (stage / name).write_bytes(content)
+        write_files(stage, records_files(result, options.command_line()))
     data = result.to_dict()
     click.echo(f"{headline(data)}.")
     for title, text in findings(data["metrics"]).items() if data["metrics"] else ():
@@ -106,6 +105,6 @@ def records(
     first = sorted(data["records"], key=lambda each: -each["score"])[:_SHOWN]
     display.table(["most exposed", "score"], [[Path(e["folder"], e["name"]), f"{e['score']:.1f}"] for e in first])
     if groups := list(result.groups.items())[:_SHOWN]:
-        display.table(["group", "share"], [[name, f"{share:.2f}"] for name, share in groups])
+        display.table(["group", "share"], [[name, share_text(share)] for name, share in groups])
     display.warn(*result.warnings)
-    click.echo(f"Wrote report.html and result.json to {out}")
+    click.echo(f"Wrote report.html and result.json to {out}. Do not forward its private/, which shows the images.")

@@ -1,7 +1,7 @@
 """The images that `records` asks about, each with its mask or class, and the list of those that a client held."""
 
-import logging
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ from .images import FORMATS, image_files, image_reader, require_one_size, subfol
 from .labelled import FILE_SIZE, resized
 from .pairing import holds_pairs
 
-_LOG = logging.getLogger("pyfedpriv")
 _FEWEST = 10
 
 
@@ -110,7 +109,7 @@ def read_segmented(folder: Path, size: int | tuple[int, ...] | None) -> Examples
             "classifier in a folder for each class."
         )
     side = size if isinstance(size, int) else None
-    parts = numbered_alike([read_holding(own, size).examples.resized(side) for own in places])
+    parts = numbered_alike([read_holding(own, size, every_piece=True).examples.resized(side) for own in places])
     require_one_size({own: part.shape for own, part in zip(places, parts, strict=True)})
     _require_count(folder, sum(map(len, parts)), math.prod(parts[0].shape))
     photographs = [part.photographs for part in parts if isinstance(part, Pairs)]
@@ -131,29 +130,41 @@ def read_names(path: Path) -> list[str]:
         raise InputError(f"{path} cannot be read ({error}). Give a text file in UTF-8, with a name a line.") from error
 
 
+def _composed(text: str) -> str:
+    """With each accented letter in one form. macOS writes a letter and its accent apart in the names of files."""
+    return unicodedata.normalize("NFC", text)
+
+
 def members_of(examples: Examples, lines: Iterable[str], source: str) -> np.ndarray:
     """Which candidates these lines name: by stem, file name or path, or all of a group or of a cut image at once."""
-    named: defaultdict[str, list[int]] = defaultdict(list)
-    for index, name in enumerate(examples.names):
+    by_name: defaultdict[str, list[int]] = defaultdict(list)
+    for index, name in enumerate(map(_composed, examples.names)):
         for key in {name, name.rpartition("#")[0]} - {""}:
-            named[key].append(index)
+            by_name[key].append(index)
+    folders = [tuple(map(_composed, folder)) for folder in examples.folders]
+    groups = [group and _composed(group) for group in examples.groups]
     members, unknown = np.zeros(len(examples), bool), []
-    for line in filter(None, (str(line).strip().strip('"') for line in lines)):
+    for line in filter(None, (_composed(str(line)).strip().strip('"') for line in lines)):
         path = PureWindowsPath(line)  # It takes either kind of slash.
-        found = named.get(line) or named.get(path.name) or named.get(path.stem, [])
-        inside = [index for index in found if set(examples.folders[index]) <= set(path.parent.parts)]
-        found = inside if inside or (path.parent.parts and line not in named) else found
-        if len({examples.folders[index] for index in found}) > 1:
-            whole = "/".join([*examples.folders[found[0]], line])
+        stem = path.name if path.suffix[1:].isdecimal() else path.stem  # The 2 of scan.2 is no file's ending.
+        matches = by_name.get(line) or by_name.get(path.name) or by_name.get(stem, [])
+        inside = [index for index in matches if set(folders[index]) <= set(path.parent.parts)]
+        matches = inside if inside or (path.parent.parts and line not in by_name) else matches
+        if len({folders[index] for index in matches}) > 1:
+            whole = "/".join([*folders[matches[0]], line])
             raise InputError(f"{source} lists {line}, which several folders hold. Give its folder too, as in {whole}.")
-        found = found or [index for index, group in enumerate(examples.groups) if group in (line, path.name)]
-        members[found] = True
-        unknown += [line] * (not found)
+        matches = matches or [index for index, group in enumerate(groups) if group in (line, path.name)]
+        members[matches] = True
+        if not matches:
+            unknown.append(line)
     if members.all() or not members.any():
         raise InputError(
             f"{source} names {'all' if members.any() else 'none'} of the candidates, and the metrics compare members "
             f"with others. List those that the client held, one a line, as in {examples.names[0]}."
         )
     if unknown:
-        _LOG.warning(f"{source} lists names that are no candidates, and are left out: {listing(unknown)}.")
+        raise InputError(
+            f"{source} lists {len(unknown)} name(s) that no candidate has: {listing(unknown)}. A member that is missed "
+            f"would count as a non-member. Spell them as the candidates are, as in {examples.names[0]}, or remove them."
+        )
     return members

@@ -1,5 +1,6 @@
 """The files that `records` leaves."""
 
+from functools import partial
 from typing import Any
 
 import cv2
@@ -35,6 +36,10 @@ def findings(metrics: dict[str, Any]) -> dict[str, str]:
             f"true rate of false positives may be up to {spans[f'fpr_at_{rate}_percent'][1]:.1%}."
         )
     return found
+
+
+def share_text(share: float | None) -> str:
+    return "cannot tell" if share is None else f"{share:.2f}"
 
 
 def _picture(result: Records, index: int) -> str:
@@ -73,18 +78,25 @@ def _roc(scores: np.ndarray, members: np.ndarray) -> Figure:
 
 
 def records_files(result: Records, command: str | None = None) -> dict[str, bytes]:
+    """By name. Only the page in `private/` shows the candidates."""
     data, scores = result.to_dict(), result.scores
     with drawing():
         figures = {"scores": _histogram(scores, result.members)}
         figures |= {} if result.members is None else {"roc": _roc(scores, result.members)}
         drawn = {name: data_uri(png(figure, dpi=160)) for name, figure in figures.items()}
-    page = render(
+    page = partial(
+        render,
         "records.html",
         result=data,
         headline=headline(data),
         findings=data["metrics"] and findings(data["metrics"]),
         exposed=[data["records"][i] | {"picture": _picture(result, i)} for i in np.argsort(-scores)[:_SHOWN]],
         figures=drawn,
+        share_text=share_text,
         command=command,
     )
-    return {"result.json": json_bytes(data), "report.html": page}
+    return {
+        "result.json": json_bytes(data),
+        "report.html": page(private=False),
+        "private/report.html": page(private=True),
+    }

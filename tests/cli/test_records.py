@@ -2,6 +2,7 @@
 
 import html
 import json
+import unicodedata
 from pathlib import Path
 from runpy import run_path
 
@@ -13,11 +14,14 @@ from torch import nn
 
 import pyfedpriv
 from pyfedpriv.attacks.records.gradients import gradients_at
+from pyfedpriv.attacks.records.regression import Weighed
 from pyfedpriv.attacks.records.views import replayed
 from pyfedpriv.audit.metrics import record_metrics
+from pyfedpriv.audit.records import Records, _doubts
 from pyfedpriv.core.progress import silent
 from pyfedpriv.data.examples import Examples, members_of
 from pyfedpriv.models.tasks import build_task
+from pyfedpriv.report.records import records_files
 from pyfedpriv.settings import Interface
 
 OWN = """
@@ -73,6 +77,8 @@ def test_the_held_images_and_their_group_come_first(cli, kind, flags):
     assert found["groups"][0]["name"] == GROUPS[0] and found["groups"][0]["share"] > 0.8
     assert "finds 100% of the client's images" in done.stdout
     assert "<b>die" not in page and GROUPS[0] in html.unescape(page)
+    private = Path("records/private/report.html").read_text()
+    assert (page.count("<img"), private.count("<img")) == (2, 2 + 24)  # The two plots, and the candidates.
 
 
 def test_python_gives_the_same_scores_and_the_truth_changes_none(cli):
@@ -113,6 +119,45 @@ def test_members_are_named_by_stem_path_image_or_group():
         assert np.flatnonzero(members_of(examples, [line, ""], "list")).tolist() == expected
     with pytest.raises(pyfedpriv.InputError, match="several folders"):
         members_of(examples, ["a"], "list")
+
+
+@pytest.mark.parametrize(("on_disk", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_match_in_either_form_and_unmatched_names_are_refused(on_disk, listed):
+    names = [unicodedata.normalize(on_disk, name) for name in ("é", "ü#0", "b", "c", "öl", "ñ")]
+    examples = Examples(names[:4], [(names[4],)] * 3 + [(names[5],)], [names[4]] * 3 + names[5:], None, np.zeros(4))
+    lines = [unicodedata.normalize(listed, line) for line in ("öl/images/é.png", "ü", "ñ")]
+    assert members_of(examples, lines, "list").tolist() == [True, True, False, True]
+    with pytest.raises(pyfedpriv.InputError, match=r"2 name.* no candidate has: e, b\.2\."):
+        members_of(examples, [*lines, "e", "b.2"], "list")
+
+
+def test_all_pieces_are_candidates_under_their_place_in_the_grid(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(3, 256, 256), dtype=np.uint8)
+    for part, pictures in {"images": images, "masks": np.uint8(255) * (images > 127)}.items():
+        (tmp_path / part).mkdir()
+        for number, picture in enumerate(pictures):
+            cv2.imwrite(str(tmp_path / part / f"{number}.png"), picture)
+    candidates = pyfedpriv.read_candidates(tmp_path, nn.Conv2d(1, 1, 1), 8)
+    assert candidates.names == [f"{image}#{place}" for image in range(3) for place in range(1024)]
+    assert np.array_equal(np.rint(255 * candidates.images[100, 0]), images[0, 24:32, 32:40])
+
+
+@pytest.mark.parametrize(
+    ("amounts", "shares", "swapped"),
+    [
+        ([3, 3, 1, 1, -1, 0, 0, 0], [0.75, 0.25, 0, 0], False),
+        ([5, -2.29, 1, -1.26, 2, -2.77, 2, -3.7], [None] * 4, False),  # Similar groups, played off against each other.
+        ([-3, -3, 0.2, -0.1, 0.1, 0, 0, 0], [None] * 4, True),
+    ],
+)
+def test_shares_lie_between_0_and_1_or_cannot_be_told(amounts, shares, swapped):
+    groups = list("aabbccdd")
+    examples = Examples(list("01234567"), [(group,) for group in groups], groups, None, np.zeros((8, 4, 4)))
+    rounds = [Weighed(np.arange(8.0), np.array(amounts) / np.abs(amounts).sum(), 0.5, True)]
+    records = Records(examples, rounds, [], {"train": None}, [])
+    assert list(records.groups.values()) == pytest.approx(shares)
+    assert (b"cannot tell" in records_files(records)["report.html"]) == (None in shares)
+    assert bool(_doubts(rounds, [])) == swapped
 
 
 def test_the_rates_count_whole_false_positives_and_ties_against_the_attack():

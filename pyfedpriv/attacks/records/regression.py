@@ -33,6 +33,7 @@ from .constants import (
     WHITENING_ROWS,
 )
 from .gradients import Gradients, gradients_at
+from .heads import SideHeads
 from .views import View
 from .waypoints import waypoints
 
@@ -40,13 +41,13 @@ _COLUMNS = 2**14  # Multiplied at a time, so that no copy of a whole layer's gra
 
 
 class Weighed(NamedTuple):
-    """What one update says of each candidate: its `scores`, and its `shares` of all that the candidates explain.
+    """What one update says of each candidate: its `scores`, and its `amounts`, whose magnitudes add up to 1.
 
     `explained` is the part of the whitened update that the fit takes up. `adam` says whether it was read as Adam's.
     """
 
     scores: np.ndarray
-    shares: np.ndarray
+    amounts: np.ndarray
     explained: float
     adam: bool
 
@@ -142,9 +143,11 @@ def weigh(
     defence, count, device = Defence.parse(update.defence), len(views[0][0]), next(task.model.parameters()).device
     shown, fed = (inputs, dataclasses.replace(task, transform=torch.nn.Identity())) if inputs else (views, task)
     with torch_stream(seed, "records", update.round):
-        adam, passes = _used_adam(fed, update, shown[0], device), max(PASSES, len(shown))
-        points = waypoints(task, update, views[0], passes, size if task.train else min(size, CLIENT_SIZE), adam)
-        found = gradients_at(fed, update, shown, points, passes, device)
+        heads = SideHeads(fed, update, shown[0][0].shape[1:])
+        adam, passes = _used_adam(heads.task, update, shown[0], device), max(PASSES, len(shown))
+        trained = task if task.train else heads.task
+        points = waypoints(trained, update, views[0], passes, size if task.train else min(size, CLIENT_SIZE), adam)
+        found = gradients_at(heads.task, update, shown, heads.varied(points, passes), passes, device)
         if adam:
             _divide_as_adam_does(found, passes)
         noise = _noise(found, update, Payload(task.model, defence)) if defence.changes_entries else {}
@@ -159,5 +162,5 @@ def weigh(
     inverse = torch.linalg.solve_triangular(factor, torch.eye(len(terms), count, dtype=factor.dtype), upper=False)
     amounts, variances = solution[:count].numpy(), inverse.square().sum(0).numpy()
     kept = (1 - RIDGE * variances).clip(1e-9)  # The ridge leaves only this part of an amount.
-    shares = amounts / max(amounts.sum(), amounts.clip(0).sum() / 10, 1e-300)
-    return Weighed(log_odds(amounts / kept, variances / kept), shares, explained, adam)
+    scaled = amounts / max(np.abs(amounts).sum(), 1e-300)
+    return Weighed(log_odds(amounts / kept, variances / kept), scaled, explained, adam)
