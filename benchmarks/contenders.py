@@ -44,7 +44,9 @@ class Case:
         self.first_gradient: Tensor | None = None
         """Of the first prior in the first iteration, which is the same problem for every contender."""
 
-    def loop(self, engine: Callable[[Tensor, Tensor], Evaluation], priors: int) -> Callable[[], Any]:
+    def loop(
+        self, engine: Callable[[Tensor, Tensor], Evaluation], priors: int, graphed: bool = False
+    ) -> Callable[[], Any]:
         """Whole iterations: jitter, the gradient, total variation, Adam and the clamp."""
 
         def noting(images: Tensor, masks: Tensor) -> Evaluation:
@@ -53,7 +55,7 @@ class Case:
                 self.first_gradient = result.gradient[0].clone()
             return result
 
-        return descend(noting, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0).__next__
+        return descend(noting, self.images[:priors].clone(), self.masks[:priors], Inversion(), 0, graphed).__next__
 
     def layouts(self) -> Iterator[str]:
         yield "contiguous"
@@ -68,15 +70,16 @@ class Case:
 
 
 def ours(case: Case) -> Variants:
-    engine, _ = choose_engine(case.objective, case.images, case.masks)
+    engine, choice = choose_engine(case.objective, case.images, case.masks)
     priors = len(case.masks)
-    yield f"{engine.engine.name}, chunks of {engine.size(case.images)}", priors, case.loop(engine, priors)
+    yield f"{choice.engine}, chunks of {engine.size(case.images)}", priors, case.loop(engine, priors, engine.graphed)
 
 
-def reference(case: Case) -> Variants:
+def reference(case: Case, graphed: bool = False) -> Variants:
+    """Eager torch with its own defaults, which on a GPU allow TF32 for convolutions."""
     priors = 1 if case.slow else min(4, len(case.masks))
     for layout in case.layouts():
-        yield layout, priors, case.loop(Reference(case.objective), priors)
+        yield layout, priors, case.loop(Reference(case.objective).one_by_one, priors, graphed)
 
 
 def _functional(objective: Objective) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -105,6 +108,8 @@ def vmap(case: Case) -> Variants:
     forms = {"": torch.func.vmap(_functional(case.objective)), "compact, ": lambda *batch: step(*batch, *given)}
     for (name, form), priors in product(forms.items(), case.batches()):
         yield f"{name}batches of {priors}", priors, case.loop(_engine(form), priors)
+    if case.device.type == "cuda":
+        yield f"compact, batches of {priors}, as a CUDA graph", priors, case.loop(_engine(form), priors, graphed=True)
 
 
 class _PlainBatchNorm(TorchFunctionMode):
@@ -168,7 +173,13 @@ def main(path: str, name: str, device: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
     torch.backends.cudnn.benchmark = name != "ours"  # Ours runs as it is shipped.
     case = Case(Path(path), torch.device(device))
-    contender = {"ours": ours, "reference": reference, "vmap": vmap, "compile": compiled}[name]
+    contender = {
+        "ours": ours,
+        "reference": reference,
+        "graph": partial(reference, graphed=True),
+        "vmap": vmap,
+        "compile": compiled,
+    }[name]
     clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1, least=1 if case.slow else 5)
     tried = [{"variant": variant, **clock(step, per=priors)} for variant, priors, step in contender(case)]
     torch.save(case.first_gradient, Path(path).with_name(f"{name}.pt"))

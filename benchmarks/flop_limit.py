@@ -16,9 +16,11 @@ PASSES = 5
 
 @cache
 def _ms_per_gflop(device: torch.device) -> dict[str, float]:
-    """The faster of a large float32 matrix product and a wide convolution, which torch runs near the peak."""
+    """The faster of a large matrix product and a wide convolution, which torch runs near the peak."""
     side = 1536 if device.type == "cpu" else 8192
-    matrix, result = torch.rand((2, side, side), device=device)
+    matrix, result = torch.rand(
+        (2, side, side), device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16
+    )
     products = [(partial(torch.mm, matrix, matrix, out=result), 2 * side**3)]
     if device.type == "cpu":  # A GPU's library may use Winograd's method, which would flatter its rate.
         images, filters = (
@@ -51,6 +53,7 @@ def _gflop(network: Network, size: int) -> tuple[float, float]:
 def limit(network: Network, size: int, device: torch.device) -> dict[str, Any]:
     """Milliseconds for one prior. Transforms, normalisations and memory traffic count as free."""
     (direct, needed), rate = _gflop(network, size), _ms_per_gflop(device)
+    needed = needed if device.type == "cpu" else direct  # Tensor cores take the direct method, in float16.
     gflops = 1000 / rate["ms"]
     return {key: round(needed * value, 4) for key, value in rate.items()} | {
         "variant": f"{needed:.3g} GFLOP ({direct:.3g} without Winograd) at {gflops:.0f} GFLOP/s",

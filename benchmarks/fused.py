@@ -9,8 +9,8 @@ from typing import Any
 import click
 import torch
 from measuring import RESULTS, machine, spread, timed
+from pyfedpriv.kernels.cpu.simd import follow_torch_threads
 
-from pyfedpriv.attacks.inversion.cpu.simd import follow_torch_threads
 from pyfedpriv.attacks.inversion.fused import Matching, add_total_variation
 from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
 from pyfedpriv.cli.display import table
@@ -53,7 +53,7 @@ def matching(width: int, depth: int, priors: int, device: torch.device, rate: fl
 
     result = compare(partial(eager, layers), fused, 3 * rows.nbytes, device, rate)
     if tune:
-        from pyfedpriv.kernels.matching import LayerPasses
+        from pyfedpriv.kernels.gpu.matching import LayerPasses
 
         for block, warps in product((512, 1024, 2048, 4096, 8192), (2, 4, 8)):
             kernel.passes = LayerPasses(torch.cat(targets), kernel.sizes, block, warps)

@@ -1,4 +1,4 @@
-"""All that needs a GPU, in eight minutes: the tests, kernels against eager torch, and the attacks end to end.
+"""All that needs a GPU, in ten minutes: the tests, kernels against eager torch, and the attacks end to end.
 
 It runs from the checkout, installs nothing, and needs no data. The most valuable steps come first. Each has a time
 budget, and what it leaves goes to the next. gpu.json and gpu.log are saved after every step, in $OUT or in out/gpu.
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 def steps(device: str) -> list[Step]:
     """On the CPU, a small step of each kind: a dry run."""
     pytest, on = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"], f"--device={device}"
-    kernels = [*pytest, "tests/kernels/test_values.py", "-k"]
+    kernels = [*pytest, "tests/kernels/test_values.py", "tests/engine/test_passes.py", "-k"]
     # Only these files, as others import what a GPU machine may lack.
     marks = re.compile(r"mark\.gpu|def test.*\bdevice\b")
     marked = [
@@ -48,6 +48,7 @@ def steps(device: str) -> list[Step]:
     ]
     fused = ["benchmarks/fused.py", on, "--out", RESULT]
     verdicts = ["benchmarks/verdict_speed.py", on, "--out", SCRATCH, "--result", RESULT, "--only=four classes, unmix"]
+    rounds = ["benchmarks/shadow_rounds.py", on, "--out", RESULT, "--model=residual"]
 
     def inversion(case: str, seconds: int, *names: str) -> Step:
         flags = [f"--case={case}", f"--timeout={seconds // len(names)}", *(f"--only={name}" for name in names)]
@@ -55,23 +56,24 @@ def steps(device: str) -> list[Step]:
             f"inversion, {case}: {', '.join(names)}", seconds, ["benchmarks/inversion.py", on, "--out", RESULT, *flags]
         )
 
+    in_parallel = ["--numprocesses=8"] * bool(find_spec("xdist"))
     if device == "cpu":
         return [
-            Step("kernel tests", 90, [*kernels, "kernels-shape0"], _TESTS),
+            Step("kernel tests", 90, [*kernels, "gpu-shape0"], _TESTS),
             Step("GPU tests", 90, marked, _TESTS),
             Step("kernels against eager", 90, [*fused, "--small"]),
             inversion("small", 90, "reference"),
+            Step("shadow rounds", 90, [*rounds, "--size=16", "--rounds=4"]),
             Step("verdicts", 90, [*verdicts, "--size=16"]),
         ]
     return [
-        Step("kernel tests", 35, [*kernels, "not inversion.cpu"], _TESTS),
-        Step("GPU tests", 110, marked + ["--numprocesses=4"] * bool(find_spec("xdist")), _TESTS),
-        Step("kernels against eager", 40, fused),
-        inversion("small", 60, "ours", "reference"),
-        inversion("paper", 90, "ours", "reference"),
-        Step("verdicts", 65, [*verdicts, "--only=two classes, 31 M parameters"]),
-        inversion("small", 35, "vmap"),
-        Step("launch shapes", 35, [*fused, "--tune"]),
+        Step("kernel tests", 60, [*kernels, "gpu or tensor_cores or guard", *in_parallel], _TESTS),
+        inversion("small", 100, "ours", "reference", "graph", "vmap"),
+        Step("shadow rounds", 80, [*rounds, "--size=32", "--rounds=256"]),
+        Step("GPU tests", 110, [*marked, *in_parallel], _TESTS),
+        inversion("paper", 120, "ours", "reference", "graph"),
+        Step("the whole of attack", 85, [*verdicts, "--only=four classes, auto", "--only=four classes, by replay"]),
+        Step("kernels against eager", 30, fused),
     ]
 
 

@@ -19,7 +19,7 @@ from flop_limit import limit
 from matplotlib.figure import Figure
 from measuring import RESULTS, machine
 
-from pyfedpriv.attacks.inversion.engines.planned.engine import Planned
+from pyfedpriv.attacks.inversion.engines.planned import Planned
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.cli.display import table
 from pyfedpriv.core.devices import choose_device
@@ -31,6 +31,7 @@ from pyfedpriv.settings import Simulation
 HERE = Path(__file__).resolve().parent
 CONTENDERS = {
     "reference": "plain autograd",
+    "graph": "plain autograd as a CUDA graph",
     "breaching": "breaching",
     "vmap": "torch.func.vmap",
     "compile": "torch.compile",
@@ -102,10 +103,10 @@ def profile(case: dict[str, Any], device: torch.device) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_case(case, Path(folder, "case.pt"), device)
         loaded = Case(Path(folder, "case.pt"), device)
-    chunked, refused = choose_engine(loaded.objective, loaded.images, loaded.masks)
-    if not isinstance(chunked.engine, Planned):
-        raise click.ClickException(f"Only the CPU kernels keep times by layer, and they did not run here: {refused}")
-    step, program = loaded.loop(chunked, len(loaded.masks)), chunked.engine.plan.program
+    chunked, choice = choose_engine(loaded.objective, loaded.images, loaded.masks)
+    if device.type != "cpu" or not isinstance(chunked.engine, Planned):
+        raise click.ClickException(f"Only the CPU kernels keep times by layer, and they did not run here: {choice}")
+    step, program = loaded.loop(chunked, len(loaded.masks)), chunked.engine.passes.plan.program
     step()
     program.seconds, start, priors = defaultdict(float), time.perf_counter(), 0
     while (total := time.perf_counter() - start) < 3:
@@ -209,7 +210,7 @@ def main(
             model = label.removesuffix("-running")
             case = CASES[label] | ({"priors": 100} if cuda and model in ("medium", "paper") else {})
             names = ["ours", "limit"] if model == "tenfold" else (ON_A_GPU if cuda else ON_A_CPU).get(model, CONTENDERS)
-            names = [name for name in names if name in (only or CONTENDERS)]
+            names = [name for name in names if name in (only or CONTENDERS) and (cuda or name != "graph")]
             measured[label] = case | {"timings": measure(case, names, chosen, breaching, timeout)}
             out.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": measured}, indent=1) + "\n")
     results = json.loads(out.read_text())

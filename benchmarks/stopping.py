@@ -45,7 +45,9 @@ def main(folder: Path, name: str) -> None:
             images, probes = (starting_images(pixels, task.image_shape, s, seed).to(device) for s in ("grey", "random"))
             engine, _ = choose_engine(prepare(task, update, kept, inversion, seed, device)[0], probes, masks)
             aucs = []
-            for _ in zip(range(MOST_ITERATIONS), descend(engine, images, masks, inversion, seed), strict=False):
+            for _ in zip(
+                range(MOST_ITERATIONS), descend(engine, images, masks, inversion, seed, engine.graphed), strict=False
+            ):
                 found = binarise(images.cpu().numpy(), inversion.blur, inversion.morphology)
                 aucs.append(roc_auc_score(result.members, dice(found, pixels)))
             runs[label].append({"stop": result.reconstruction.iterations, "auc": result.metrics["auc"], "fixed": aucs})

@@ -14,9 +14,15 @@ import click
 
 from pyfedpriv.cli.display import table
 
+RECIPE = f"{Path(__file__).with_name('lab')}/recipes.py:adamw100"
 CASES = {
     "four classes, unmix": (["nangate45", "sky130hd"], {}, ["--method", "unmix"]),
     "four classes, auto": (["nangate45", "sky130hd"], {}, []),
+    "four classes, by replay": (
+        ["nangate45", "sky130hd"],
+        {},
+        ["--method", "unmix", "--size", "32", "--train", RECIPE],
+    ),
     "two classes, 31 M parameters": (["sky130hd"], {"width": 64, "depth": 4}, ["--method", "unmix", "--batches", "3"]),
 }
 

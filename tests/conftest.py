@@ -25,6 +25,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def no_remembered_engines(tmp_path_factory, monkeypatch):
+    """Every test races anew, and leaves the user's cache alone."""
+    monkeypatch.setattr("pyfedpriv.engine.race.user_cache_path", tmp_path_factory.mktemp)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     with tensor_float(False):  # These tests compare numbers closely.

@@ -10,7 +10,19 @@ import pyfedpriv
 
 ROOT = Path(pyfedpriv.__file__).parent
 LAYERS = [
-    *("core", "settings", "data", "models", "defences", "mpc", "federated", "attacks", "audit", "experiments"),
+    *(
+        "core",
+        "settings",
+        "engine",
+        "data",
+        "models",
+        "defences",
+        "mpc",
+        "federated",
+        "attacks",
+        "audit",
+        "experiments",
+    ),
     *("deployment", "report", "sweep", "cli"),
 ]
 COMPILED = {"_core", "kernels"}

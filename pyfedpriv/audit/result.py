@@ -147,6 +147,8 @@ class Result:
         calibrated = found.calibrated
         return {
             "fitted": {"optimiser": "adam" if found.fitted.adam else "sgd", **found.fitted.conditions.values()},
+            "engine": found.engine and found.engine.engine,
+            "engines_passed_over": found.engine.passed_over if found.engine else {},
             "evidence": {
                 name: {"weight": weight, "misfit": calibrated.ratios[name]}
                 for name, weight in calibrated.weights.items()

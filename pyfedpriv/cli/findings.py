@@ -62,10 +62,17 @@ def print_result(result: "Result") -> None:
         click.echo(f"Likeliest cells of {cells['class']}: {', '.join(c['name'] for c in cells['cells'][:_CELLS])}.")
         if cells["cell_metrics"]:
             click.echo(f"  The cells against the truth: {_figures(cells['cell_metrics'])}.")
+    if unmixing and unmixing["engine"]:
+        _print_engine(f"the verdicts: {unmixing['engine']}", unmixing["engines_passed_over"])
     if found := result.reconstruction:
-        click.echo(f"Engine: {found.engine}" + (f", {found.iterations} iterations." if found.iterations else "."))
-        for name, reason in found.passed_over.items():
-            click.echo(f"  Not {name}: {reason}.")
+        iterations = f", {found.iterations} iterations" if found.iterations else ""
+        _print_engine(f"the inversion: {found.engine}{iterations}", found.passed_over)
+
+
+def _print_engine(what: str, passed_over: dict[str, str]) -> None:
+    click.echo(f"Engine of {what}.")
+    for name, reason in passed_over.items():
+        click.echo(f"  Not {name}: {reason}.")
 
 
 def check_gate(watched: Collection[str], classes: Collection[str]) -> None:

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .winograd import convolved
-
 _POOLED = 7
 
 
@@ -38,5 +36,5 @@ class TwoCNN(nn.Module):
             (nn.init.xavier_normal_ if value.ndim > 1 else nn.init.zeros_)(value)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = _pooled(_halved(convolved(self.second, _halved(self.first(images)))))
+        x = _pooled(_halved(self.second(_halved(self.first(images)))))
         return self.head(self.hidden(x.reshape(len(images), -1)).relu())

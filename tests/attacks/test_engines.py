@@ -2,15 +2,15 @@ import copy
 
 import pytest
 import torch
+from sides import kernels_of
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Inversion, Task, Update
 from pyfedpriv.attacks.inversion.descent import descend, starting_images
 from pyfedpriv.attacks.inversion.engines.base import Engine, Evaluation
 from pyfedpriv.attacks.inversion.engines.chunks import Chunked, chunk_size
-from pyfedpriv.attacks.inversion.engines.five_pass import FivePass
-from pyfedpriv.attacks.inversion.engines.graphs import Graphed
-from pyfedpriv.attacks.inversion.engines.planned.engine import Planned
+from pyfedpriv.attacks.inversion.engines.five_pass import ROUNDED_STEP, FivePass
+from pyfedpriv.attacks.inversion.engines.planned import Planned
 from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine, disagreement
 from pyfedpriv.attacks.inversion.engines.vmapped import Vmapped
@@ -96,9 +96,9 @@ MODELS = {
 }
 
 
-def problem(build, device="cpu", term=None, count=5, **settings):
+def problem(build, device="cpu", term=None, count=5, shape=(1, 18, 22), **settings):
     torch.manual_seed(0)
-    model, shape = build(), (1, 18, 22)
+    model = build()
     images, masks = torch.rand(count, *shape), (torch.rand(count, *shape) > 0.5).float()
     client = copy.deepcopy(model)
     Task(client, shape).loss(client(0.3 * images + 0.4 * masks), masks).backward()
@@ -112,11 +112,12 @@ def problem(build, device="cpu", term=None, count=5, **settings):
     )
 
 
-def assert_agrees(found, expected):
-    assert [disagreement(*pair) for pair in zip(found.gradient, expected.gradient, strict=True)] == [None] * len(
-        found.loss
-    )
-    torch.testing.assert_close(found.loss, expected.loss, rtol=2e-3, atol=1e-4)
+def assert_agrees(found, expected, rounded=False):
+    """In float32 an engine is held to far more than the attack needs."""
+    tolerances = (0.99, 0.05) if rounded else (0.999, 0.01)
+    faults = [disagreement(*pair, *tolerances) for pair in zip(found.gradient, expected.gradient, strict=True)]
+    assert faults == [None] * len(found.loss)
+    torch.testing.assert_close(found.loss, expected.loss, rtol=2e-2 if rounded else 2e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("engine", [FivePass, Vmapped])
@@ -126,10 +127,42 @@ def test_engine_matches_the_reference(engine, model, device):
     assert_agrees(engine(objective)(images, masks), Reference(objective)(images, masks))
 
 
-@pytest.mark.parametrize("model", [name for name in MODELS if name != "tied"])
+@pytest.mark.parametrize("model", MODELS)
 def test_the_cpu_kernels_match_the_reference(model):
     objective, images, masks = problem(MODELS[model], count=3)
     assert_agrees(Planned(objective)(images, masks), Reference(objective)(images, masks))
+
+
+class EveryKernel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv2d(1, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6)
+        self.down, self.head = nn.Conv2d(6, 6, 3, 2, 1), nn.Conv2d(12, 1, 1)
+
+    def forward(self, x):
+        x = self.norm(self.first(x)).relu()
+        coarse = nn.functional.max_pool2d(x, 2) + self.down(x)
+        return self.head(torch.cat([x, nn.functional.interpolate(coarse, scale_factor=2.0, mode="bilinear")], 1))
+
+
+def test_a_whole_step_on_the_triton_kernels_in_float16():
+    with kernels_of("gpu", torch.float16) as device:
+        objective, images, masks = problem(EveryKernel, device, count=2, shape=(1, 10, 12))
+        moved, engine, results = images.clone(), Planned(objective, ROUNDED_STEP), []
+        loss = next(
+            descend(lambda *given: results.append(engine(*given)) or results[0], moved, masks, Inversion(jitter=0), 0)
+        )
+    expected = images.clone()
+    steps = descend(
+        lambda *given: results.append(Reference(objective)(*given)) or results[1],
+        expected,
+        masks,
+        Inversion(jitter=0),
+        0,
+    )
+    torch.testing.assert_close(loss, next(steps), rtol=2e-2, atol=0)
+    assert_agrees(*results, rounded=True)
+    assert torch.isclose(moved, expected, atol=1e-3).float().mean() > 0.95  # Adam's first step is the gradient's sign.
 
 
 def test_a_plan_serves_batches_of_any_size():
@@ -168,33 +201,29 @@ def test_it_still_agrees_late_in_an_inversion(trained, priors):
 
 
 @pytest.mark.parametrize(
-    ("layer", "name", "passed_over"),
+    ("layer", "name", "reason"),
     [
-        (nn.ReLU, "five-pass", []),
-        (Scaled, "vmap", ["five-pass"]),
-        (MixesTheBatch, "vmap", ["five-pass"]),
-        (AsksTheHost, "reference", ["five-pass", "vmap"]),
+        (nn.ReLU, "five-pass with CPU kernels", ""),
+        (Scaled, "five-pass with CPU kernels", ""),
+        (MixesTheBatch, "five-pass with CPU kernels", ""),
+        (Twice, "five-pass with CPU kernels", ""),
+        (WritesToAView, "five-pass", "through a view"),
+        (lambda: nn.Sequential(WritesToAView(), Scaled()), "vmap", "parameter is used in mul"),
+        (AsksTheHost, "reference", "cannot be recorded"),
     ],
 )
-def test_an_unusual_model_falls_back_and_says_why(layer, name, passed_over, device):
-    objective, images, masks = problem(lambda: around(layer()), device)
-    engine, reasons = choose_engine(objective, images, masks)
-    fastest = "five-pass with CUDA graphs" if device.type == "cuda" else "five-pass with CPU kernels"
-    name, passed_over = (name, [fastest, *passed_over]) if passed_over else (fastest, [])
-    assert (engine.engine.name, list(reasons)) == (name, passed_over)
+def test_an_unusual_model_falls_back_and_says_why(layer, name, reason):
+    objective, images, masks = problem(lambda: around(layer()), count=3)
+    engine, choice = choose_engine(objective, images, masks)
+    order = ["five-pass with CPU kernels", "five-pass", "vmap", "reference"]
+    assert (choice.engine, list(choice.passed_over)) == (name, order[: order.index(name)])
+    assert reason in " ".join(choice.passed_over.values())
     assert_agrees(engine(images, masks), Reference(objective)(images, masks))
-
-
-@pytest.mark.parametrize(("layer", "reason"), [(Twice, "more than once"), (WritesToAView, "through a view")])
-def test_a_model_that_cannot_be_planned_still_takes_five_passes(layer, reason):
-    engine, reasons = choose_engine(*problem(lambda: around(layer()), count=2))
-    assert engine.engine.name == "five-pass"
-    assert reason in reasons["five-pass with CPU kernels"]
 
 
 def test_an_engine_that_was_asked_for_is_not_replaced():
     with pytest.raises(InputError, match=r"five-pass engine cannot run this model: .*parameter is used in mul"):
-        choose_engine(*problem(lambda: around(Scaled()), engine="five-pass"))
+        choose_engine(*problem(lambda: around(AsksTheHost()), engine="five-pass"))
 
 
 def test_chunks_follow_the_memory_budget(device):
@@ -224,11 +253,10 @@ def test_running_out_of_memory_shrinks_the_chunk():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("graphed", [False, True])
-def test_a_gpu_that_really_runs_out_goes_on(graphed):
+@pytest.mark.parametrize("engine", [FivePass, Planned])
+def test_a_gpu_that_really_runs_out_goes_on(engine):
     objective, images, masks = problem(lambda: UNet(32, 2), "cuda", count=4)
-    expected, engine = FivePass(objective)(images, masks), FivePass(objective)
-    engine = Chunked(Graphed(engine) if graphed else engine, 4000)
+    expected, engine = FivePass(objective)(images, masks), Chunked(engine(objective, ROUNDED_STEP), 4000)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
     try:
@@ -236,36 +264,31 @@ def test_a_gpu_that_really_runs_out_goes_on(graphed):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 50 < engine.most < 4000
-    assert_agrees(Evaluation(found.loss[-4:], found.gradient[-4:]), expected)
-
-
-@pytest.mark.gpu
-def test_one_graph_serves_chunks_of_any_size():
-    objective, images, masks = problem(MODELS["residual"], "cuda", count=7)
-    engine, expected = Graphed(FivePass(objective)), Reference(objective)(images, masks)
-    for most in (3, 7, 2):
-        assert_agrees(Chunked(engine, most)(images, masks), expected)
+    assert_agrees(Evaluation(found.loss[-4:], found.gradient[-4:]), expected, rounded=True)
 
 
 @pytest.mark.gpu
 def test_a_term_that_waits_for_the_gpu_runs_without_a_graph():
     objective, images, masks = problem(MODELS["unet"], "cuda", lambda x, *_: x.mean((1, 2, 3)) * (x.max().item() < 2))
-    engine, reasons = choose_engine(objective, images, masks)
-    assert engine.engine.name == "five-pass"
-    assert "waits for the GPU" in reasons["five-pass with CUDA graphs"]
-    assert_agrees(engine(images, masks), Reference(objective)(images, masks))
+    engine, choice = choose_engine(objective, images, masks)
+    assert (choice.engine, engine.graphed) == ("five-pass with Triton kernels", False)
+    assert "waits for the GPU" in choice.passed_over["five-pass in a CUDA graph"]
+    assert_agrees(engine(images, masks), Reference(objective)(images, masks), rounded=True)
 
 
 @pytest.mark.gpu
-def test_a_gpu_replays_a_graph_and_never_waits():
-    objective, images, masks = problem(MODELS["unet"], "cuda")
-    engine, _ = choose_engine(objective, images, masks)
-    assert engine.engine.name == "five-pass with CUDA graphs"
-    steps = descend(engine, images, masks, Inversion(), 0)
-    next(steps)
+@pytest.mark.parametrize("model", ["unet", "residual"])
+def test_every_entrant_agrees_and_an_iteration_is_one_graph_that_never_waits(model):
+    objective, images, masks = problem(MODELS[model], "cuda", count=7)
+    engine, choice = choose_engine(objective, images, masks)
+    assert engine.graphed
+    assert [reason.split()[1] for reason in choice.passed_over.values()] == ["takes"] * 2
+    engine.most = 3  # Several chunks in the one graph.
+    eager, graphed = (descend(engine, images.clone(), masks, Inversion(), 0, graphed) for graphed in (False, True))
+    torch.testing.assert_close(next(graphed), next(eager))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        next(steps)
+        losses = next(graphed)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_agrees(engine(images, masks), Reference(objective)(images, masks))
+    torch.testing.assert_close(losses, next(eager), rtol=1e-3, atol=0)

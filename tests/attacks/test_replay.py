@@ -11,7 +11,7 @@ from torch import nn
 
 import pyfedpriv
 from pyfedpriv import InputError, Observer, Unmixing, Update, make_task
-from pyfedpriv.attacks.replay import rounds
+from pyfedpriv.attacks.replay import rounds, runner
 from pyfedpriv.attacks.replay.clients import plans
 from pyfedpriv.attacks.replay.constants import LONG, RIDGE, SHORT
 from pyfedpriv.attacks.replay.recipes import Usual, guess, usual_recipes
@@ -215,13 +215,13 @@ def test_workers_replay_what_this_process_does(model, cells, tmp_path, monkeypat
     train = pyfedpriv.core.plugins.load_function(f"{tmp_path / 'lab.py'}:train")
     masks = cells[0]["metal"].pixels
     simulator = rounds.Simulator(make_task(model, cells[0], train=train), trained_on(model, masks), 0)
-    orders = [(None, Batch(SCOPE(masks, np.random.default_rng(0)), masks), number) for number in range(4)]
-    expected = [simulator(*order) for order in orders]
-    monkeypatch.setattr(rounds, "WORTH_WORKERS", 0)
-    runner, call, here = rounds.Runner(simulator), rounds.Simulator.__call__, []
-    runner._workers = 2
+    orders = [(Batch(SCOPE(masks, np.random.default_rng(0)), masks), number) for number in range(4)]
+    expected = [simulator(None, *order) for order in orders]
+    monkeypatch.setattr(runner, "WORTH_WORKERS", 0)
+    run, call, here = runner.Runner(simulator), rounds.Simulator.__call__, []
+    run._workers = 2
     monkeypatch.setattr(rounds.Simulator, "__call__", lambda *given: here.append(1) or call(*given))
-    found = list(runner(orders, 4))
+    found = list(run(None, orders, 4))
     assert (len(here), [steps for _, steps in found]) == (1, [12] * 4)
     torch.testing.assert_close([sent for sent, _ in found], [sent for sent, _ in expected], atol=2e-3, rtol=0)
     assert not found[0][0]["0.weight"].equal(found[1][0]["0.weight"])
@@ -255,7 +255,12 @@ def test_the_command_replays_a_recipe_under_a_fitted_microscope(cli, model, cell
     assert result["classes"]["metal"]["verdict"] == "present"
     assert result["unmixing"]["microscope"]["contrast"] == pytest.approx(SCOPE.contrast, abs=0.08)
     assert f"w0.pt to <w1>.pt. Audited on {result['date']}" in done.stdout
-    assert "w0.pt to &lt;w1&gt;.pt" in page and page.count('alt="Rendered"') == 6 and "<b>priors</b>" in page
+    assert (
+        "w0.pt to &lt;w1&gt;.pt" in page
+        and 'alt="Real"' not in page
+        and Path("audit/private/report.html").read_text().count('alt="Rendered"') == 6
+        and "<b>priors</b>" in page
+    )
 
     torch.save(as_noise(update, 0).sent, "<w1>.pt")
     done = cli(*command, "--replays", 0, "--batches", 3)

@@ -2,25 +2,22 @@
 
 import copy
 from functools import partial
-from itertools import starmap
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 from pyfedpriv import ComputationError, Task, Update
+from pyfedpriv.attacks.records.gradients import gradients_at
 from pyfedpriv.attacks.unmixing import rendering, runners
-from pyfedpriv.attacks.unmixing.cpu.normalisation import BatchNorm
-from pyfedpriv.attacks.unmixing.cpu.winograd import Winograd, transformed
-from pyfedpriv.attacks.unmixing.gradients import moments
 from pyfedpriv.attacks.unmixing.mixture import Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe, joined
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data import sem
 from pyfedpriv.data.candidates import Batch
+from pyfedpriv.engine.tracing import UnsupportedError
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 from pyfedpriv.settings import Imaging
 
@@ -43,29 +40,6 @@ def near(found, expected, tolerance=1e-4):
     return (found - expected).norm() <= tolerance * expected.norm()
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, 8, 8, 1, 1), (3, 8, 24, 7, 13), (2, 24, 32, 8, 4), (2, 16, 8, 2, 35), (5, 128, 144, 9, 10)]
-)
-def test_winograd_is_a_convolution(shape):
-    count, inputs, outputs, *size = shape
-    x, weight = torch.randn(count, inputs, *size, requires_grad=True), torch.randn(outputs, inputs, 3, 3)
-    found, expected = Winograd.apply(x, transformed(weight)), functional.conv2d(x, weight, padding=1)
-    slope = torch.randn_like(expected)
-    assert near(found, expected)
-    assert near(*(torch.autograd.grad(each, x, slope)[0] for each in (found, expected)))
-
-
-@pytest.mark.parametrize("shape", [(2, 1, 1, 3), (3, 5, 7, 9), (2, 8, 16, 16), (2, 600, 2, 2)])
-def test_batch_norm_with_a_large_mean(shape):
-    x, (weight, bias) = (100 + torch.randn(shape)).requires_grad_(), torch.randn(2, shape[1])
-    found, rows = BatchNorm.apply(x, weight.numpy(), bias.numpy(), 1e-3)
-    expected = functional.batch_norm(x.double(), None, None, weight.double(), bias.double(), True, eps=1e-3)
-    slope = torch.randn_like(x)
-    assert near(found, expected)
-    assert near(*(torch.autograd.grad(each, x, slope)[0] for each in (found, expected)))
-    torch.testing.assert_close(rows, moments(x.double()).float())
-
-
 class Varied(nn.Module):
     """Geometries that the kernels take, and some that they leave to torch. It keeps a value on itself."""
 
@@ -84,12 +58,7 @@ class Varied(nn.Module):
 
 class Flattening(UNet):
     def forward(self, x):
-        return super().forward(x + self.down[0](x).view(len(x), -1).mean(1)[:, None, None, None])
-
-
-class Dropping(UNet):
-    def forward(self, x):
-        return super().forward(x + 1e-6 * torch.rand_like(x))
+        return super().forward(x + self.head(x.repeat(1, 8, 1, 1)).view(len(x), -1).mean(1)[:, None, None, None])
 
 
 class Mixing(UNet):
@@ -111,47 +80,61 @@ def batches(sizes=(4, 4, 4, 3, 21, 4)):
 
 def plainly(probe):
     plain = copy.copy(probe)
-    plain._runner = partial(starmap, probe._plain)
+    plain._runner = runners.Runner(partial(runners.in_one_pass, probe._plain), 1)
     return joined([plain(batch) for batch in batches()])
 
 
-MODELS = {"unet": partial(UNet, 8, 1), "residual": partial(ResidualSegmenter, 8, 1), "varied": Varied}
+MODELS = {
+    "unet": partial(UNet, 8, 1),
+    "residual": partial(ResidualSegmenter, 8, 1),
+    "varied": Varied,
+    "flattening": partial(Flattening, 8, 1),
+    "mixing": partial(Mixing, 8, 1),
+}
 
 
 @pytest.mark.parametrize(("threads", "defence"), [(1, "topk:keep=1"), (2, None)], indirect=["threads"])
 @pytest.mark.parametrize("model", MODELS)
-def test_the_kernels_give_the_plain_effects(model, threads, defence, monkeypatch):
-    monkeypatch.setattr(runners, "LEAST_KERNEL_BYTES", 0)
+def test_the_kernels_give_the_plain_effects(model, threads, defence):
     probe = probing(MODELS[model](), defence)
     for _ in range(2):
         assert all(map(partial(near, tolerance=0.01), joined(list(probe.each(batches()))), plainly(probe)))
-        assert probe._runner.func is (runners.on_threads if threads > 1 else starmap)
-        assert probe._runner.args[0] is not probe._plain
+        assert (probe.engine.engine, probe._runner.most) == ("CPU kernels", threads), probe.engine
         probe.narrow(torch.arange(len(probe.start) // 2, len(probe.start), 7))
-    assert torch.get_num_threads() == threads
 
 
-@pytest.mark.parametrize("threads", [2], indirect=True)
-def test_a_model_that_needs_its_layout_or_draws_numbers_runs_in_turn(threads, monkeypatch):
-    monkeypatch.setattr(runners, "LEAST_KERNEL_BYTES", 0)
-    for model in (Flattening, Dropping):
-        probe = probing(model(8, 1))
-        probe(batches()[0])
-        assert (probe._runner.func, probe._runner.args[0] is probe._plain) == (starmap, model is Flattening)
-
-
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["unet", "residual", "varied"])
 def test_clients_in_one_pass_do_not_meet(model, device):
     probe = probing(MODELS[model](), "topk:keep=1", device)
-    probe._runner = partial(runners.together, probe._plain, 2)
+    probe._runner = runners.Runner(partial(runners.in_one_pass, probe._plain), 2)
     assert all(map(partial(near, tolerance=0.01), joined(list(probe.each(batches()))), plainly(probe)))
 
 
-@pytest.mark.parametrize("model", [UNet, Mixing])
-def test_a_model_that_mixes_its_batch_gets_no_company(model, device):
-    probe = probing(model(8, 1), device=device)
-    runner = runners.for_a_gpu(probe._plain, probe._trial, 4)
-    assert runner.func is (starmap if model is Mixing else runners.together)
+def test_a_model_that_mixes_its_batch_gets_no_company_in_one_pass(device):
+    probe = probing(Mixing(8, 1), device=device)
+    with pytest.raises(UnsupportedError, match="off by"):
+        runners._checked(runners.Runner(partial(runners.in_one_pass, probe._plain), 2), probe._plain, probe._trial)
+
+
+def test_records_reads_the_same_at_every_point_on_the_kernels(monkeypatch):
+    task = Task(UNet(4, 1), (1, 12, 10))
+    before, images = snapshot(task.model), torch.rand(23, 1, 12, 10)
+    points = [
+        {name: value + 0.1 * torch.randn_like(value) for name, value in task.model.named_parameters()} for _ in range(2)
+    ]
+
+    def means():
+        with torch_stream(0, "records"):
+            update = Update(before, before | {name: value.detach() for name, value in points[0].items()})
+            return gradients_at(task, update, [(images, images.round())], points, 2, torch.device("cpu")).means
+
+    reloads, reload = [], runners.PlannedGradients.reload
+    monkeypatch.setattr(runners.PlannedGradients, "reload", lambda self: reloads.append(reload(self)))
+    fast = means()
+    monkeypatch.setattr(runners, "kernels_name", lambda _: "nothing")
+    monkeypatch.setattr(runners.PlannedGradients, "__call__", None)
+    assert len(reloads) == 3
+    assert all(near(fast[name], rows, 0.01) for name, rows in means().items())
 
 
 def test_a_gradient_that_is_not_finite_is_refused():

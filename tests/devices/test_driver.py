@@ -15,8 +15,8 @@ def driver():
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu.py")))
 
 
-def test_the_plan_fits_eight_minutes(driver):
-    assert sum(step.seconds for step in driver.steps("cuda")) <= 8 * 60 - 10
+def test_the_plan_fits_ten_minutes(driver):
+    assert sum(step.seconds for step in driver.steps("cuda")) <= 10 * 60 - 10
 
 
 def test_each_step_is_saved_however_it_ends(driver, tmp_path):

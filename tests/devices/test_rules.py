@@ -1,12 +1,10 @@
 """That the fake GPU catches what a real one refuses, and what we promise of a GPU's flags and waits."""
 
-from collections import defaultdict
-from importlib import import_module
-
 import numpy as np
 import pytest
 import torch
 from fake_gpu import DeviceFault, fake_gpu
+from pyfedpriv.kernels import kernels_for
 
 from pyfedpriv import Observer, Task, Unmixing, Update
 from pyfedpriv.attacks.inversion import fused
@@ -17,6 +15,9 @@ from pyfedpriv.core.devices import choose_device, tensor_float
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Pairs
 from pyfedpriv.data.conditions import Conditions
+from pyfedpriv.engine.training import named_tensors
+from pyfedpriv.engine.under_autograd import PlannedModel
+from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 
 
 def leaves_a_gradient_on_the_host(x):
@@ -88,22 +89,20 @@ def test_a_bank_takes_one_pass_and_waits_for_the_gpu_once(tiny, priors):
 
 def test_the_triton_kernels_are_given_device_tensors_alone(monkeypatch):
     pytest.importorskip("triton", reason="Triton exists only for Linux")
-    modules = {name: import_module(f"pyfedpriv.kernels.{name}") for name in ("matching", "total_variation")}
-    places = []
-
-    def launch(*args, **_):
-        places.append({each.device.type for each in args if isinstance(each, torch.Tensor)})
-
-    for name in ("_block_sums", "_layer_sums", "_combine", "_total_variation"):
-        module = modules.get(name[1:], modules["matching"])
-        monkeypatch.setattr(module, name, defaultdict(lambda: launch))
-    with fake_gpu(), monkeypatch.context() as patch:
-        patch.setattr(fused, "_kernels", lambda operation, _: modules[operation])
-        x = torch.ones(2, 1, 3, 3, device="cuda")
+    with fake_gpu() as gpu, monkeypatch.context() as patch:
+        patch.setattr(fused, "kernels_for", kernels_for)
+        x = torch.ones(2, 1, 4, 4, device="cuda")
         matching = fused.Matching([x[0]], 0.5, x.new_ones(1))
         matching.differentiate(rows := matching.rows([x]), matching.measure(rows).factors, x[0].flatten())
         fused.add_total_variation(x, x.clone(), 1)
-    assert places == [{"cuda"}] * 6
+        assert gpu.launches == 6
+        for model in (UNet(2, 1), ResidualSegmenter(2, 1, "group")):
+            planned = PlannedModel(model.cuda(), x)
+            planned.backward(planned.forward(x, named_tensors(model)))
+            gpu.waits = 0
+            planned.backward(planned.forward(x, named_tensors(model)))
+            assert gpu.waits == 0
+    assert gpu.launches > 100
 
 
 def test_the_flags_of_a_gpu_are_put_back(monkeypatch):

@@ -1,21 +1,21 @@
 """Triton's kernels (on a GPU, or else interpreted) and numba's, against plain torch."""
 
-from importlib import import_module
+import sys
 
 import pytest
 import torch
+from pyfedpriv.kernels.cpu.matching import LayerPasses
+from sides import kernels_of
 
 from pyfedpriv.attacks.inversion import fused
 from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
 
 
-@pytest.fixture(params=["kernels", "attacks.inversion.cpu"])
-def place(request, monkeypatch):
-    if request.param == "kernels":
-        pytest.importorskip("triton", reason="Triton exists only for Linux")
-    monkeypatch.setattr(fused, "_kernels", lambda operation, _: import_module(f"pyfedpriv.{request.param}.{operation}"))
+@pytest.fixture(params=["gpu", "cpu"])
+def place(request):
     torch.manual_seed(0)
-    return "cuda" if request.param == "kernels" and torch.cuda.is_available() else "cpu"
+    with kernels_of(request.param) as device:
+        yield device
 
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 1])
@@ -44,12 +44,24 @@ def test_matching_loss_and_gradient(place, sizes, alpha):
 
 def test_a_layer_with_more_blocks_than_one_pass_sums(place, monkeypatch):
     target, rows = torch.randn(61, device=place), torch.randn(1, 61, device=place)
-    module = fused._kernels("matching", target)
+    module = sys.modules[fused.kernels_for(place).LayerPasses.__module__]
     if in_triton := hasattr(module, "PARTIALS"):
         monkeypatch.setattr(module, "PARTIALS", 4)
     passes = module.LayerPasses(target, [61], **({"block": 8} if in_triton else {}))
     expected = torch.stack([rows.square().sum(), (rows * target).sum(), (rows - target).square().sum()])
     torch.testing.assert_close(passes.sums(rows)[0, 0].float(), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_matching_a_layer_that_is_cut_into_pieces():
+    sizes = [5, 140_001, 3]
+    rows, factors = torch.randn(3, sum(sizes)), torch.randn(3, len(sizes), 2)
+    target, origin = rows[0] + rows[1], rows[2].flip(0)
+    passes, parts = LayerPasses(target, sizes), list(zip(rows.split(sizes, 1), target.split(sizes), strict=True))
+    sums = [torch.stack([g * g, g * t, (g - t) ** 2], 1).double().sum(2) for g, t in parts]
+    torch.testing.assert_close(passes.sums(rows), torch.stack(sums, 1), rtol=1e-4, atol=1e-3)
+    combined = [f[:, :1] * g + f[:, 1:] * t for f, (g, t) in zip(factors.unbind(1), parts, strict=True)]
+    passes.combine(rows, factors, origin)
+    torch.testing.assert_close(rows, torch.cat(combined, 1) + origin, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 1, 1, 9), (2, 3, 7, 1), (3, 2, 33, 31), (1, 1, 32, 32)])

@@ -3,7 +3,6 @@ import torch
 from torch.nn import functional
 
 from pyfedpriv.models import build_classifier
-from pyfedpriv.models.winograd import convolved
 
 
 def assert_alike(fast, plain, inputs):
@@ -13,15 +12,6 @@ def assert_alike(fast, plain, inputs):
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.shape == theirs.shape
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
-
-
-@pytest.mark.parametrize("side", range(7, 17))
-def test_winograds_convolution_is_torchs(side):
-    torch.manual_seed(0)
-    layer, images = torch.nn.Conv2d(3, 4, 5, padding=1), torch.randn(9, 3, side, side, requires_grad=True)
-    fast = convolved(layer, images)
-    assert "Convolution" not in fast.grad_fn.name()
-    assert_alike(fast, layer(images), [images, *layer.parameters()])
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (24, 24), (28, 28), (20, 33), (50, 44)])

@@ -2,12 +2,14 @@
 
 Tensors keep real values in the host's memory, since our code branches on values. A mark on each storage says where it
 would be. Operations then refuse what CUDA refuses: operands from both sides, NumPy's view of a device tensor, and a
-generator from the other side. CUDA graphs are not imitated, and the numba kernels stand in for Triton's.
+generator from the other side. CUDA graphs are not imitated, and the numba kernels stand in for the fused losses. The
+engine's Triton kernels are only checked for where their tensors are. They compute nothing, so they lose every race.
 """
 
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -108,7 +110,7 @@ class FakeGpu(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.faults, self.operations, self.waits = [], 0, 0
+        self.faults, self.operations, self.waits, self.launches = [], 0, 0, 0
 
     def refuse(self, fault):
         frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_stack()]
@@ -174,7 +176,7 @@ class _Copy(torch.autograd.Function):
 
 
 def _stand_ins(gpu):
-    """In place of `fused._kernels`: the CPU's, which must be given device tensors alone."""
+    """In place of `fused.kernels_for`: the CPU's, which must be given device tensors alone."""
 
     def launch(function):
         def run(*args, **kwargs):
@@ -190,11 +192,20 @@ def _stand_ins(gpu):
         return run
 
     def passes(*args):
-        made = launch(import_module("pyfedpriv.attacks.inversion.cpu.matching").LayerPasses)(*args)
+        made = launch(import_module("pyfedpriv.kernels.cpu.matching").LayerPasses)(*args)
         return SimpleNamespace(sums=launch(made.sums), combine=launch(made.combine), row_multiple=16)
 
-    variation = import_module("pyfedpriv.attacks.inversion.cpu.total_variation").add_total_variation
+    variation = import_module("pyfedpriv.kernels.cpu.total_variation").add_total_variation
     return lambda *_: SimpleNamespace(LayerPasses=passes, add_total_variation=launch(variation))
+
+
+def _launch_checker(gpu):
+    def launch(*args, **_):
+        gpu.launches += 1
+        if CPU in map(_place, _tensors(args)):
+            gpu.refuse("a Triton kernel got a tensor on cpu")
+
+    return lambda kernel, grid: launch
 
 
 @contextmanager
@@ -209,6 +220,8 @@ def fake_gpu():
 
     cuda = {
         "is_available": lambda: True,
+        "get_device_name": lambda *_: "no card",
+        "synchronize": lambda *_: None,
         "device_count": lambda: 1,
         "mem_get_info": lambda *_: (10**9, 10**9),
         "device_of": nullcontext,
@@ -219,6 +232,8 @@ def fake_gpu():
         stack.enter_context(patch.multiple(torch.cuda, **cuda))
         stack.enter_context(patch.object(torch, "Generator", _Generator))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", watched_backward))
-        stack.enter_context(patch.object(fused, "_kernels", _stand_ins(gpu)))
+        stack.enter_context(patch.object(fused, "kernels_for", _stand_ins(gpu)))
+        if find_spec("triton"):
+            stack.enter_context(patch("triton.runtime.jit.KernelInterface.__getitem__", _launch_checker(gpu)))
         stack.enter_context(_Operations(gpu))
         yield stack.enter_context(gpu)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.seeds import stream
+from ...engine.graphs import captured
 from ...settings import Imaging, Inversion
 from .engines.base import Evaluation
 from .fused import add_total_variation
@@ -32,13 +33,33 @@ def jittered(images: Tensor, deviation: float, seed: int) -> Iterator[Tensor]:
 
 
 def descend(
-    engine: Callable[[Tensor, Tensor], Evaluation], images: Tensor, masks: Tensor, settings: Inversion, seed: int
+    engine: Callable[[Tensor, Tensor], Evaluation],
+    images: Tensor,
+    masks: Tensor,
+    settings: Inversion,
+    seed: int,
+    graphed: bool = False,
 ) -> Iterator[Tensor]:
-    """Change the images in place by Adam, and yield each iteration's losses, without end."""
+    """Change the images in place by Adam, and yield each iteration's losses, without end.
+
+    If it is `graphed`, a whole iteration is one CUDA graph, from the jittered images to the clamp.
+    """
     optimiser = torch.optim.Adam([images], settings.step_size, fused=True, capturable=images.is_cuda)
-    for seen in jittered(images, settings.jitter, seed):
+    start, seen = images.clone(), next(jittered(images, settings.jitter, seed)).clone()
+
+    def iteration() -> Tensor:
         loss, images.grad = engine(seen, masks)
         loss = loss + add_total_variation(images, images.grad, settings.lambda_tv)
         optimiser.step()
         images.clamp_(0, 1)
-        yield loss
+        return loss
+
+    step: Callable[[], Tensor] = iteration
+    if graphed:
+        (step,) = captured(images.device, iteration)
+        images.copy_(start)
+        for values in optimiser.state[images].values():
+            values.zero_()
+    for noisy in jittered(images, settings.jitter, seed):
+        seen.copy_(noisy)
+        yield step().clone()

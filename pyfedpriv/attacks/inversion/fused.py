@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
-
-def _kernels(operation: str, tensor: Tensor) -> ModuleType:
-    return import_module(f"pyfedpriv.{'kernels' if tensor.is_cuda else 'attacks.inversion.cpu'}.{operation}")
+from ...kernels import kernels_for
 
 
 def add_total_variation(images: Tensor, gradient: Tensor, weight: float) -> Tensor:
     """weight * `objective.total_variation` of each image. Its derivative is added to `gradient`."""
-    return _kernels("total_variation", images).add_total_variation(images, gradient, weight)
+    return kernels_for(images.device).add_total_variation(images, gradient, weight)
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Matching:
     def __init__(self, targets: Sequence[Tensor], alpha: float, weights: Tensor, counts: Sequence[int] = ()) -> None:
         self.sizes = [target.numel() for target in targets]
         target = torch.cat([target.reshape(-1) for target in targets])
-        self.passes = _kernels("matching", target).LayerPasses(target, self.sizes)
+        self.passes = kernels_for(target.device).LayerPasses(target, self.sizes)
         self._tt = self.passes.sums(target[None])[0, :, 0]
         self._mse_weights = alpha / self._tt.new_tensor(counts or self.sizes)
         self._cosine_weight = (1 - alpha) * weights

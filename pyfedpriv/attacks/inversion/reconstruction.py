@@ -16,6 +16,7 @@ from ...core.seeds import torch_stream
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, rendered_twins
+from ...engine.race import Choice
 from ...settings import TUNED, Inversion
 from . import stopping, tuning
 from .descent import descend, jittered, starting_images
@@ -107,12 +108,12 @@ class _Descents:
     def __init__(self, objective: Objective, pixels: np.ndarray, masks: Tensor, seed: int, progress: Progress) -> None:
         self._objective, self._pixels, self._masks, self._seed = objective, pixels, masks, seed
         self._progress, self._settings = progress, objective.settings
-        self._engines: dict[float, tuple[Chunked, dict[str, str]]] = {}
+        self._engines: dict[float, tuple[Chunked, Choice]] = {}
 
     def _start(self, start: str) -> Tensor:
         return starting_images(self._pixels, self._objective.task.image_shape, start, self._seed).to(self._masks.device)
 
-    def _engine(self, weight: float) -> tuple[Chunked, dict[str, str]]:
+    def _engine(self, weight: float) -> tuple[Chunked, Choice]:
         if weight not in self._engines:
             self._engines.clear()
             settings = dataclasses.replace(self._settings, lambda_dummy=weight)
@@ -130,9 +131,9 @@ class _Descents:
 
     def settle(self, settings: Inversion) -> tuple[np.ndarray, dict[str, Any]]:
         """The images when their scores have settled, and how they came about."""
-        engine, passed_over = self._engine(settings.lambda_dummy)
+        engine, choice = self._engine(settings.lambda_dummy)
         images, most, history = self._start(settings.start), settings.iterations or stopping.MOST_ITERATIONS, []
-        steps = descend(engine, images, self._masks, settings, self._seed)
+        steps = descend(engine, images, self._masks, settings, self._seed, engine.graphed)
         self._progress("Inverting", 0, most)
         for done, _ in zip(range(1, most + 1), steps, strict=False):
             if settings.iterations is None and done % stopping.EVERY == 0:
@@ -141,7 +142,7 @@ class _Descents:
                     self._progress("Inverting", done, done)
                     break
             self._progress("Inverting", done, most)
-        return _finite(images), {"engine": engine.engine.name, "iterations": done, "passed_over": passed_over}
+        return _finite(images), {"engine": choice.engine, "iterations": done, "passed_over": choice.passed_over}
 
 
 def _finite(images: Tensor) -> np.ndarray:

@@ -10,8 +10,10 @@ from ...core.errors import ComputationError, InputError
 from ...core.task import Task
 from ...core.update import State, Update
 from ...defences import Defence
+from ...engine.tracing import forked_generators
 from ..inversion.objective import observed_task
 from ..unmixing.gradients import ImageGradients, as_matrix, some_channels
+from ..unmixing.runners import fastest, memory_budget, trial
 from .constants import BATCH, BATCH_PIXELS, CHANNELS, FEATURES, MOST_DEVIATIONS, MOST_ENTRIES
 from .views import View, as_trained
 
@@ -49,19 +51,24 @@ def gradients_at(
     each.channels, each.features = channels, FEATURES * channels
     seen.model.load_state_dict(update.sent, strict=False)  # A layer that starts at zero hides those before it.
     each.check(views[0][0].shape[1:])
-    seen.model.load_state_dict(update.before, strict=False)
-
     count, defence = len(views[0][0]), Defence.parse(update.defence)
     size = min(BATCH, max(2, BATCH_PIXELS // views[0][0][0, 0].numel()))
+    with forked_generators(device):
+        tried = trial(each, as_trained(views[0], torch.arange(2) % count, device))
+        if not tried.gradients:
+            raise InputError("None of the weights that the update changed affects the loss. Check the model.")
+        runner = fastest(each, tried, size, memory_budget(None, device), steady=False)
+    seen.model.load_state_dict(update.before, strict=False)
+
     kept = torch.randperm(count)[: MOST_DEVIATIONS // passes]
     means: State = {}
     deviations: State = {}
     for number, point in enumerate(points):
         seen.model.load_state_dict(point, strict=False)
-        for at in torch.randperm(count).tensor_split(max(1, count // size)):
-            found, _ = each(*as_trained(views[number % len(views)], at, device))
-            if not found:
-                raise InputError("None of the weights that the update changed affects the loss. Check the model.")
+        runner.reload()
+        batches = torch.randperm(count).tensor_split(max(1, count // size))
+        parts = (as_trained(views[number % len(views)], at, device) for at in batches)
+        for at, (found, _) in zip(batches, runner(parts), strict=True):
             rows = torch.cat(list(found.values()), 1)
             for step in defence.steps:
                 rows = step.simulate(rows)

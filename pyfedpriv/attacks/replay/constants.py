@@ -7,6 +7,10 @@ FEWEST_ROUNDS = 12  # For each class. With fewer, the folds say too little about
 SETTLED = 0.06  # The error of the replays' own shares at which further rounds no longer change a verdict.
 BUDGET = 3e12  # Operations spent on guessed recipes without being asked: a few minutes on two cores.
 WORTH_WORKERS = 12  # Seconds of replaying that pay for starting a process on each core.
+MOST_SIDE_BY_SIDE = 512  # Rounds that train at once on a GPU. Not tuned on a card.
+ROW_COPIES = (
+    6  # Of a copy's weights in memory: they, their gradient, the step, Adam's two moments and the rounded ones.
+)
 
 # The simulated clients
 MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.

@@ -1,16 +1,29 @@
 """A small family of usual recipes, and a search for the one that an update came from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ...core.task import Task
+from ...engine.side_by_side import Batches
 from .constants import BATCH, CLEARLY_BETTER, LEAST_LIKENESS, LONG, RATE_GRID, RATE_REACH, RATES, SHORT
+
+
+class Schedule(NamedTuple):
+    """All that is random in a round, with a row for each step."""
+
+    chosen: Tensor
+    """The numbers of the batch's images."""
+    rate_factors: Tensor
+    mirrors: Tensor
+    """Whether augmentation flips the batch from top to bottom, from left to right, and about its diagonal."""
+    gains: Tensor
+    """What it multiplies each image by."""
 
 
 @dataclass(frozen=True)
@@ -25,31 +38,51 @@ class Usual:
     def __str__(self) -> str:
         return f"{self.steps} steps of {self.optimiser} at {self.rate:.0e}{', with flips and turns' * self.augmented}"
 
+    def make_optimiser(self, weights: list[Tensor]) -> torch.optim.Optimizer:
+        options = {"capturable": weights[0].is_cuda} if self.optimiser == "AdamW" else {}
+        return getattr(torch.optim, self.optimiser)(weights, self.rate, fused=True, **options)
+
+    def schedule(self, count: int) -> Schedule:
+        """A round on so many images. It draws from torch's global generator."""
+        size = min(BATCH, count)
+        rate_factors = (RATES[self.optimiser][1] * torch.randn(())).exp().repeat(self.steps)
+        if self.steps == LONG:
+            rate_factors *= (1 + torch.cos(torch.arange(self.steps) * math.pi / self.steps)) / 2
+        epochs = torch.rand(-(-self.steps // (count // size)), count).argsort(1)  # Each drops its last short batch.
+        chosen = epochs[:, : count - count % size].reshape(-1, size)[: self.steps]
+        return Schedule(chosen, rate_factors, torch.rand(self.steps, 3) < 0.5, 1 + 0.08 * torch.randn(self.steps, size))
+
+    def batches(
+        self, schedules: list[Schedule], images: Tensor, labels: Tensor, image_shape: tuple[int, ...]
+    ) -> Iterator[Batches]:
+        """The steps of several clients, whose images and labels have a first axis of clients."""
+        by_step = [torch.stack(values, 1).to(images.device) for values in zip(*schedules, strict=True)]
+        pairs, clients = torch.cat([images, labels], 2), torch.arange(len(images), device=images.device)[:, None]
+        for chosen, rate_factors, mirrors, gains in zip(*by_step, strict=True):
+            batch = pairs[clients, chosen]
+            if self.augmented:
+                batch[:, :, 0] *= gains[..., None, None]
+                batch = _mirrored(batch, mirrors)
+            yield Batches(batch[:, :, :1].expand(-1, -1, *image_shape), batch[:, :, 1:], rate_factors)
+
     def train(self, task: Task, images: Tensor, labels: Tensor) -> None:
         """Train the task's model in place. It draws from torch's global generator."""
-        rate = self.rate * math.exp(RATES[self.optimiser][1] * float(torch.randn(())))
-        trained = [value for value in task.model.parameters() if value.requires_grad]
-        optimiser = getattr(torch.optim, self.optimiser)(trained, rate, foreach=True)
-        size = min(BATCH, len(images))
-        batches = (
-            batch for _ in range(self.steps) for batch in torch.randperm(len(images)).split(size) if len(batch) == size
-        )
-        for step, batch in enumerate(islice(batches, self.steps)):
-            if self.steps == LONG:
-                optimiser.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / self.steps)) / 2
-            inputs, targets = (
-                _augmented(images[batch], labels[batch]) if self.augmented else (images[batch], labels[batch])
-            )
+        optimiser = self.make_optimiser([value for value in task.model.parameters() if value.requires_grad])
+        schedule = self.schedule(len(images))
+        steps = self.batches([schedule], images[None], labels[None], task.image_shape)
+        for (inputs, targets, _), factor in zip(steps, schedule.rate_factors.tolist(), strict=True):
+            optimiser.param_groups[0]["lr"] = self.rate * factor
             optimiser.zero_grad()
-            task.loss(task.logits(inputs.expand(-1, *task.image_shape)), targets).backward()
+            task.loss(task.logits(inputs[0].contiguous()), targets[0].contiguous()).backward()
             optimiser.step()
 
 
-def _augmented(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    axes, turned = [axis for axis in (2, 3) if torch.rand(()) < 0.5], torch.rand(()) < 0.5
-    both = torch.cat([images * (1 + 0.08 * torch.randn(len(images), 1, 1, 1).to(images)), labels], 1).flip(axes)
-    both = both.mT if turned and both.shape[2] == both.shape[3] else both
-    return both[:, :1].contiguous(), both[:, 1:].contiguous()
+def _mirrored(batches: Tensor, mirrors: Tensor) -> Tensor:
+    """Each client's batch, flipped and transposed as its row of `mirrors` says. Only squares are transposed."""
+    vertical, horizontal, diagonal = mirrors.T[..., None, None, None, None]
+    batches = torch.where(vertical, batches.flip(3), batches)
+    batches = torch.where(horizontal, batches.flip(4), batches)
+    return torch.where(diagonal, batches.mT, batches) if batches.shape[3] == batches.shape[4] else batches
 
 
 def usual_recipes(adam: bool, steps: int | None) -> list[Usual]:

@@ -33,7 +33,8 @@ from .constants import (
 )
 from .recipes import Usual, guess, usual_recipes
 from .regression import Regression
-from .rounds import Runner, Simulator
+from .rounds import Simulator
+from .runner import Runner
 from .sketches import Sketcher
 from .under_cover import CoveredClients, against_the_mixture
 
@@ -52,7 +53,7 @@ class Replayer:
     def __init__(self, unmixer: Unmixer, update: Update, microscope: Microscope | None = None) -> None:
         self.unmixer, self._like, self._microscope = unmixer, update, microscope
         self._task, self._settings = unmixer.task, unmixer.settings.unmixing
-        self._run = Runner(Simulator(unmixer.task, update, unmixer.seed))
+        self._run = Runner(Simulator(unmixer.task, update, unmixer.seed), unmixer.settings.inversion.memory)
         self._progress: Progress = silent
         self._keep = Defence.parse(update.defence).cover
         self._sketcher = Sketcher(update, unmixer.probe.watched, unmixer.probe.device)
@@ -102,8 +103,8 @@ class Replayer:
         """The sketches of the rounds with these numbers, and their steps. Whole updates are never kept."""
         chosen = islice(enumerate(self._plans()), first, last)
         clients = self._covered_clients if covered else self._clients
-        orders = ((recipe, clients.draw(plan, number), number) for number, plan in chosen)
-        for sent, steps in self._run(orders, last - first):
+        orders = ((clients.draw(plan, number), number) for number, plan in chosen)
+        for sent, steps in self._run(recipe, orders, last - first):
             yield self._sketch(dataclasses.replace(self._like, sent=sent)), steps
 
     def _sketch(self, update: Update) -> Effects:
@@ -186,5 +187,5 @@ class Replayer:
         return Unmixed(
             self.unmixer.names, calibrated, Fitted(self._clients.conditions, adam), steps,
             self.unmixer.distance(update), None, update.defence, uphill=uphill,
-            replays=len(regression.shares), recipe=str(recipe) if recipe else None,
+            replays=len(regression.shares), recipe=str(recipe) if recipe else None, engine=self._run.choice,
         )  # fmt: skip

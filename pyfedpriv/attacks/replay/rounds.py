@@ -1,99 +1,127 @@
-"""Running simulated rounds, on every core where that pays."""
+"""Shadow rounds: a client's data and a recipe, taken to the update that it would send."""
 
 import dataclasses
-import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
 
-import cloudpickle
-import joblib
 import torch
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...core.apart import plain_torch
-from ...core.plugins import MODULE_PREFIX
+from ...core.plugins import describe
 from ...core.seeds import stream, torch_stream
 from ...core.task import Task
 from ...core.update import State, Update
 from ...data.candidates import Batch
 from ...defences import Defence
 from ...defences.payload import Payload
+from ...engine.race import Choice, Winner
+from ...engine.side_by_side import SideBySide, side_by_side
+from ...engine.training import named_tensors
+from ...engine.under_autograd import PLAIN, Planner
 from ...models.recipes import run_recipe
-from .constants import WORTH_WORKERS
 from .recipes import Usual
 
-Order = tuple[Usual | None, Batch, int]
-"""A round to run: a usual recipe or else the task's own, the client's data, and a number that fixes its randomness."""
+Order = tuple[Batch, int]
+"""A round to run: the client's data, and a number that fixes its randomness."""
+
+Round = tuple[State, int]
+"""What a client sends, and how many steps its optimiser took."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Simulator:
-    """Takes a client's data and a recipe to the update that it would send, with the start and defence of `like`."""
+    """Runs rounds with the start and the defence of `like`. The recipe is a usual one, or else the task's own."""
 
     task: Task
     like: Update
     seed: int
+    planned: bool = True
+    """Whether to try the engine."""
 
-    @plain_torch()
-    def __call__(self, recipe: Usual | None, batch: Batch, number: int) -> tuple[State, int]:
-        """What the client sends, and how many steps its optimiser took."""
-        task, steps = dataclasses.replace(self.task, model=self.like.as_trained(self.task.model)), []
-        device = next(task.model.parameters()).device
-        images, labels = (torch.from_numpy(each.copy())[:, None].to(device, torch.float32) for each in batch)
+    def __post_init__(self) -> None:
+        self._planner = Planner() if self.planned else None
+        self.choice = Choice(PLAIN)
+        """The engine of the latest round."""
+
+    @cached_property
+    def device(self) -> torch.device:
+        return next(self.task.model.parameters()).device
+
+    def _at_the_start(self, recipe: Usual | None) -> Task:
+        """The task on a new copy of the model. A usual recipe trains what the update moved."""
+        model = self.like.as_trained(self.task.model)
+        if recipe:
+            moved = self.like.moved(self.task.model)
+            for name, value in model.named_parameters():
+                value.requires_grad_(name in moved)
+        return dataclasses.replace(self.task, model=model)
+
+    def _tensors(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        images, labels = (torch.from_numpy(values.copy())[:, None].to(self.device, torch.float32) for values in batch)
+        return images, labels
+
+    def _sent(self, trained: State, number: int) -> State:
+        payload, random = Payload(self.task.model, Defence.parse(self.like.defence)), stream(self.seed, "noise", number)
+        sent = payload.defended(self.like.before, trained, random.bytes)
+        return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}
+
+    def _train(self, recipe: Usual | None, batch: Batch, number: int) -> Round:
+        task, steps = self._at_the_start(recipe), []
+        around = self._planner.standing_in if self._planner else nullcontext
         with torch_stream(self.seed, "replay", number), register_optimizer_step_post_hook(lambda *_: steps.append(1)):
             if recipe:
-                moved = self.like.moved(self.task.model)
-                for name, value in task.model.named_parameters():
-                    value.requires_grad_(name in moved)
-                recipe.train(task, images, labels)
+                with around(task.model):
+                    recipe.train(task, *self._tensors(batch))
             else:
-                run_recipe(task, images, labels)
-        payload, random = Payload(self.task.model, Defence.parse(self.like.defence)), stream(self.seed, "noise", number)
-        sent = payload.defended(self.like.before, task.model.state_dict(), random.bytes)
-        return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}, len(steps)
+                run_recipe(task, *self._tensors(batch), around)
+        return self._sent(task.model.state_dict(), number), len(steps)
 
+    @plain_torch()
+    def __call__(self, recipe: Usual | None, batch: Batch, number: int) -> Round:
+        """One round. If it fails on the engine it starts again on plain torch, where all later ones run too."""
+        if self._planner:
+            try:
+                result = self._train(recipe, batch, number)
+                self.choice = self._planner.choice
+                return result
+            except Exception as error:  # A training function may do anything with the model that it is handed.
+                reason = describe(error.__cause__ or error).removeprefix("UnsupportedError: ")
+                engine = self._planner.choice.engine
+                self.choice = Choice(PLAIN, {"the engine" if engine == PLAIN else engine: reason})
+                self._planner, self.planned = None, False
+        return self._train(recipe, batch, number)
 
-def _run_packed(packed: bytes, paths: list[str], order: Order) -> tuple[State, int] | None:
-    """In a worker. It returns nothing if the user's code cannot run there, and the caller then tries it itself."""
-    sys.path += [path for path in paths if path not in sys.path]
-    torch.set_num_threads(1)
-    try:
-        return cloudpickle.loads(packed)(*order)
-    except Exception:
-        return None
+    @plain_torch()
+    def trainer(self, recipe: Usual, batch: Batch, copies: int) -> Winner[SideBySide]:
+        """The fastest way to train so many clients like this one side by side."""
+        task, (images, labels) = self._at_the_start(recipe), self._tensors(batch)
+        with torch_stream(self.seed, "trial"):
+            schedules = [recipe.schedule(len(images)) for _ in range(copies)]
+            images, labels = (values.expand(copies, *values.shape) for values in (images, labels))
+            like = next(recipe.batches(schedules, images, labels, task.image_shape))
+            return side_by_side(task, recipe.make_optimiser, like)
 
-
-class Runner:
-    """Runs rounds in order. Small models gain little from threads, so on a CPU each core gets a process of its own."""
-
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator, self._workers = simulator, min(torch.get_num_threads(), joblib.cpu_count())
-        self._packed: bytes | None = None
-        if next(simulator.task.model.parameters()).is_cuda:
-            self._workers = 1
-
-    def _pack(self) -> bytes | None:
-        """Workers cannot import a FILE.py by its module's name, so its code travels with the task."""
-        for name, module in list(sys.modules.items()):
-            if name.startswith(MODULE_PREFIX):
-                cloudpickle.register_pickle_by_value(module)
-        try:
-            return cloudpickle.dumps(self._simulator)
-        except Exception:  # A recipe may hold anything, such as an open file.
-            self._workers = 1
-            return None
-
-    def __call__(self, orders: Iterable[Order], count: int) -> Iterator[tuple[State, int]]:
-        """The results of the first `count` orders."""
-        orders = islice(orders, count)
-        while not self._packed and (order := next(orders, None)):
-            start, count = time.monotonic(), count - 1
-            yield self._simulator(*order)
-            if self._workers > 1 and (time.monotonic() - start) * count > WORTH_WORKERS:
-                self._packed = self._pack()
-        with joblib.Parallel(self._workers, return_as="generator", max_nbytes=None, batch_size=1) as parallel:
-            while some := list(islice(orders, 16 * self._workers)):
-                results = parallel(joblib.delayed(_run_packed)(self._packed, sys.path, order) for order in some)
-                yield from (result or self._simulator(*order) for result, order in zip(results, some, strict=True))
+    @plain_torch()
+    def together(self, trainer: SideBySide, recipe: Usual, orders: Sequence[Order]) -> list[Round]:
+        """These rounds at once. Each gives what it would alone, but for rounding."""
+        schedules = []
+        for batch, number in orders:
+            with torch_stream(self.seed, "replay", number):
+                schedules.append(recipe.schedule(len(batch.masks)))
+        images, labels = map(torch.stack, zip(*(self._tensors(batch) for batch, _ in orders), strict=True))
+        changed = trainer.train(recipe.batches(schedules, images, labels, self.task.image_shape))
+        names = {id(value): name for name, value in named_tensors(self.task.model).items()}
+        aliases = {key: names.get(id(value)) for key, value in self.task.model.state_dict(keep_vars=True).items()}
+        rounds = []
+        for copy, (_, number) in enumerate(orders):
+            state = changed(copy)
+            trained = {
+                key: state[name] if name in state else self.like.before[key].to(self.device)
+                for key, name in aliases.items()
+            }
+            rounds.append((self._sent(trained, number), recipe.steps))
+        return rounds

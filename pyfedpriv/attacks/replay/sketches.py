@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...core.update import Update
-from ..unmixing.gradients import some_channels
+from ..unmixing.gradients import as_matrix, some_channels
 from .constants import CHANNELS, DAMPING, MOST_ENTRIES
 
 
@@ -21,7 +21,7 @@ class Sketcher:
         self.shapes = [tuple(sample.shape) for sample in samples]
 
     def _sample(self, weight: Tensor) -> Tensor:
-        return some_channels(weight, 0, 1, most=self._channels).flatten(1).to(self._device, torch.float32)
+        return as_matrix(some_channels(weight, 0, 1, most=self._channels)).to(self._device, torch.float32)
 
     def __call__(self, update: Update) -> Tensor:
         """Before less after, in one vector."""

@@ -11,9 +11,6 @@ WIDE_ENTRIES = 2**17  # Weights to choose those from, against a defence or for s
 
 # How it is run. These change the time and not the result.
 MOST_TOGETHER = 32  # Batches in one pass on a GPU. Not tuned on a card.
-LEAST_KERNEL_BYTES = 3e6  # Of one image's activations. Below it, compiling our CPU kernels costs more than they save.
-MOST_KERNEL_THREADS = 3  # For each batch that fits in memory. A kernel has one, and is about as fast as torch on these.
-MOST_DISAGREEMENT = 0.05  # Of a fast way with the plain one. A ReLU that rounds the other way can make about 0.01.
 
 # The regression
 RIDGE = 0.03  # Of one row's squared length. It keeps the sampled covariance from being trusted too far.

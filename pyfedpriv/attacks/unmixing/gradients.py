@@ -1,7 +1,7 @@
 """Each image's own part of a batch's weight gradients and of BatchNorm's statistics, from one pass through the model.
 
 Only a sample of each layer is computed: `CHANNELS` of its inputs and outputs. This is the plain form, in torch's
-own operations. `cpu/gradients.py` is a faster one for CPUs. Parameters that its rules miss go to `general.py`.
+own operations. `planned.py` is the same on the engine. Parameters that its rules miss go to `general.py`.
 """
 
 from collections.abc import Callable
@@ -130,6 +130,15 @@ class ImageGradients(TorchFunctionMode):
         parts = [autograd_gradients(self.task, self.general, *batch, self._sampled, self._alone) for batch in batches]
         rows = {name: torch.stack([part[name] for part in parts], 1).flatten(0, 1) for name in self.general}
         return rows if self.columns is None else {name: rows[name][:, self.columns[name]] for name in rows}
+
+    def entries(self, name: str) -> Tensor:
+        """The flat indices of the entries of a parameter that its rows hold."""
+        shape = self.task.model.get_parameter(name).shape
+        indices = torch.meshgrid(*map(torch.arange, shape), indexing="ij")  # Views, which take no memory.
+        strides = torch.empty(shape, device="meta").stride()
+        flat = sum(self._sampled(index).flatten() * stride for index, stride in zip(indices, strides, strict=True))
+        assert isinstance(flat, Tensor)
+        return flat if self.columns is None else flat[self.columns[name].cpu()]
 
     def _sampled(self, weight: Tensor) -> Tensor:
         most = self.features if weight.ndim == 2 else self.channels

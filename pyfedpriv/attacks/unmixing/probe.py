@@ -16,10 +16,11 @@ from ...core.task import Task
 from ...core.update import State, Update
 from ...data.candidates import Batch
 from ...defences import Defence
+from ...engine.race import Choice
 from ..inversion.objective import observed_task
 from .constants import BATCH, ENTRIES
 from .gradients import ImageGradients, sample
-from .runners import Part, Runner, fastest, trial
+from .runners import Part, Runner, fastest, memory_budget, trial
 
 
 class Effects(NamedTuple):
@@ -59,15 +60,14 @@ class Probe:
             self.task, update.moved(task.model), [*self._momenta], self._defence.changes_entries
         )
         self._plain.check(self.task.image_shape)
-        self._trial = trial(self._plain, device)
+        images = on_device(stream(0, "probe").random((2, *self.task.image_shape), "f"), device)
+        self._trial = trial(self._plain, (images, images[:, :1].round()))
         if not any(update.before[name].ndim > 1 for name in self._trial.gradients):
             raise InputError(
                 "Unmixing reads the weights of layers, and not their biases and scales alone. This update moved no "
                 "such weight that affects the loss. Try --method inversion."
             )
-        self._budget = (
-            memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9
-        )
+        self._budget = memory_budget(memory, device)
         self.batch = int(np.clip(self._budget // self._trial.image_bytes, 2, BATCH))
         self._columns = self._plain.columns = _chosen_columns(self._trial.gradients, entries)
         self._runner: Runner | None = None  # Chosen when it is first needed.
@@ -80,6 +80,11 @@ class Probe:
     def watched(self) -> list[str]:
         """The names of the parameters that it reads."""
         return list(self._columns)
+
+    @property
+    def engine(self) -> Choice | None:
+        """What computes the effects, once there have been any."""
+        return self._runner.choice if self._runner else None
 
     @property
     def in_layers(self) -> Tensor:

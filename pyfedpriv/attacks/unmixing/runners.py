@@ -1,35 +1,34 @@
-"""Ways to run many simulated clients' batches through the model, and the choice between them.
+"""Ways to run many batches through the model for their per-sample gradients, and the choice between them.
 
-A GPU takes many batches in one pass. A CPU gives each core a batch, with our kernels. Either is used only if it agrees
-with the plain way on this very model, which may mix its batch in ways of its own, or need its own memory layout.
+The engine's kernels take a batch for each core, or many on a GPU. There, torch's own operations on many batches in one
+pass are their rival. Either is used only if it agrees with the plain way on this very model.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import cycle, groupby, islice, starmap
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...core.devices import on_device, tensor_float
-from ...core.seeds import stream
+from ...core.devices import tensor_float
 from ...core.update import State
-from .constants import LEAST_KERNEL_BYTES, MOST_DISAGREEMENT, MOST_KERNEL_THREADS, MOST_TOGETHER
-from .cpu.gradients import KernelGradients
+from ...engine.plan import kernels_name
+from ...engine.race import Choice, Entrant, race, require_agreement, seconds_of, shapes_of
+from ...engine.tracing import UnsupportedError, saved_bytes
+from .constants import MOST_TOGETHER
 from .gradients import ImageGradients
+from .planned import PlannedGradients
 
 Part = tuple[Tensor, Tensor]
 """The images that a client takes one step on, and their labels."""
 
-Runner = Callable[[Iterable[Part]], Iterator[tuple[State, State]]]
-"""Gives the result of `ImageGradients` for each part, in order."""
+PLAIN = "plain autograd"
 
 
 class Trial(NamedTuple):
-    """Two images, what the plain way makes of them, and the memory that one needs."""
+    """A few images, what the plain way makes of them, and the memory that one needs."""
 
     part: Part
     gradients: State
@@ -38,89 +37,80 @@ class Trial(NamedTuple):
 
 
 @tensor_float(False)  # Its rounding would hide whether another way agrees.
-def trial(plain: ImageGradients, device: torch.device) -> Trial:
-    saved: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.data_ptr()] = 0 if isinstance(tensor, torch.nn.Parameter) else tensor.nbytes
-        return tensor.detach()
-
-    images = on_device(stream(0, "probe").random((2, *plain.task.image_shape), "f"), device)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        found = plain(*(part := (images, images[:, :1].round())))
+def trial(plain: ImageGradients, part: Part) -> Trial:
     # Besides what torch saves, the taps keep each layer's input, and the backward pass needs room.
-    return Trial(part, *found, 1.5 * sum(saved.values()) / len(images) + 1)
+    return Trial(part, *plain(*part), 1.5 * saved_bytes(plain.task.logits, part[0]) / len(part[0]) + 1)
 
 
-def together(plain: ImageGradients, most: int, parts: Iterable[Part]) -> Iterator[tuple[State, State]]:
-    """Up to `most` parts of one size in each pass."""
-    for _, alike in groupby(parts, lambda part: len(part[0])):
-        while group := list(islice(alike, most)):
-            images, labels = (torch.stack(each, 1).flatten(0, 1) for each in zip(*group, strict=True))
-            found = plain(images, labels, len(group))
-            for own in (slice(client, None, len(group)) for client in range(len(group))):
-                gradients, moments = ({name: rows[own] for name, rows in each.items()} for each in found)
-                yield gradients, moments
+def in_one_pass(plain: ImageGradients, images: Tensor, labels: Tensor) -> tuple[State, State]:
+    """The plain way on several batches at once, with the arguments and results of `PlannedGradients`."""
+    count = len(images)
+    gradients, moments = (
+        {name: rows.unflatten(0, (-1, count)).transpose(0, 1) for name, rows in result.items()}
+        for result in plain(images.transpose(0, 1).flatten(0, 1), labels.transpose(0, 1).flatten(0, 1), count)
+    )
+    return gradients, moments
 
 
-def _take_one_core() -> None:
-    torch.get_num_threads()  # A thread's first call sets its count to the process's, so it must come before ours.
-    torch.set_num_threads(1)
+class Runner:
+    """Gives the result of `ImageGradients` for each part, in order. Up to `most` parts of one size go through `way`."""
+
+    def __init__(self, way: Callable[[Tensor, Tensor], tuple[State, State]], most: int) -> None:
+        self.way = way
+        self.most = most
+        self.choice = Choice(PLAIN)
+
+    def __call__(self, parts: Iterable[Part]) -> Iterator[tuple[State, State]]:
+        for _, alike in groupby(parts, lambda part: len(part[0])):
+            while group := list(islice(alike, self.most)):
+                results = self.way(*map(torch.stack, zip(*group, strict=True)))
+                for index in range(len(group)):
+                    gradients, moments = ({name: rows[index] for name, rows in result.items()} for result in results)
+                    yield gradients, moments
+
+    def reload(self) -> None:
+        """Call it when the model's weights have changed."""
+        if isinstance(self.way, PlannedGradients):
+            self.way.reload()
 
 
-def on_threads(workers: list[KernelGradients], parts: Iterable[Part]) -> Iterator[tuple[State, State]]:
-    """The workers take parts by turns, each on a thread of its own, while the caller's thread draws the next ones."""
-    threads, pools = torch.get_num_threads(), [ThreadPoolExecutor(1, initializer=_take_one_core) for _ in workers]
-    waiting: deque[Future[tuple[State, State]]] = deque()
-    try:
-        for part, (worker, pool) in zip(parts, cycle(zip(workers, pools, strict=True))):
-            waiting.append(pool.submit(worker, *part))
-            if len(waiting) > 2 * len(workers):
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        for pool in pools:
-            pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # Threads that start later would inherit the workers' count.
-
-
-@tensor_float(False)
-def _agrees(runner: Runner, plain: ImageGradients, trial: Trial, company: list[Part]) -> bool:
-    expected = {name: trial.gradients[name][:, own] for name, own in (plain.columns or {}).items()}
-    try:
-        (gradients, moments), *_ = runner([trial.part, *company])
-        pairs = [
-            [torch.cat([rows[name] for name in right], 1) for rows in (found, right)]
-            for found, right in ((gradients, expected), (moments, trial.moments))
-            if right
-        ]
-    except Exception:  # Any model may do anything, and the plain way has run it.
-        return False
-    return all((found - right).norm() <= MOST_DISAGREEMENT * right.norm() for found, right in pairs)
-
-
-def for_a_gpu(plain: ImageGradients, trial: Trial, room: int) -> Runner:
+def _checked(runner: Runner, plain: ImageGradients, trial: Trial) -> Runner:
     """The trial's images must not notice the company of very different ones."""
-    (images, labels), runner = trial.part, partial(together, plain, min(room, MOST_TOGETHER))
-    if room > 1 and _agrees(runner, plain, trial, [(3 * images.flip(3) - 4, 1 - labels)]):
-        return runner
-    return partial(starmap, plain)
+    images, labels = trial.part
+    (gradients, moments), _ = runner([trial.part, (3 * images.flip(3) - 4, labels.flip(0))])
+    expected = trial.gradients
+    if plain.columns is not None:
+        expected = {name: expected[name][:, columns] for name, columns in plain.columns.items()}
+    require_agreement(gradients, expected)
+    require_agreement(moments, trial.moments)
+    return runner
 
 
-def for_a_cpu(plain: ImageGradients, trial: Trial, room: int, budget: float) -> Runner:
-    threads = torch.get_num_threads()
-    if trial.image_bytes < LEAST_KERNEL_BYTES or threads > MOST_KERNEL_THREADS * room:
-        return partial(starmap, plain)
-    kernels, random = KernelGradients(plain, budget), torch.get_rng_state()
-    if not _agrees(partial(starmap, kernels), plain, trial, []):
-        return partial(starmap, plain)
-    if min(threads, room) == 1 or not random.equal(torch.get_rng_state()):  # Threads would draw in any order.
-        return partial(starmap, kernels)
-    return partial(on_threads, [kernels.twin() for _ in range(min(threads, room))])
+def memory_budget(memory: float | None, device: torch.device) -> float:
+    """The bytes for the images in one pass, from the setting in GB."""
+    return memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9
 
 
-def fastest(plain: ImageGradients, trial: Trial, batch: int, budget: float) -> Runner:
-    """For parts of `batch` images, within `budget` bytes. On a CPU, Winograd's weights may take as much again."""
+def fastest(plain: ImageGradients, trial: Trial, batch: int, budget: float, steady: bool = True) -> Runner:
+    """For parts of `batch` images, within `budget` bytes. Weights that are not `steady` may be reloaded."""
+    device = trial.part[0].device
     room = max(1, int(budget // (batch * trial.image_bytes)))  # For so many parts at once.
-    return for_a_gpu(plain, trial, room) if trial.part[0].is_cuda else for_a_cpu(plain, trial, room, budget)
+    most = min(room, MOST_TOGETHER if device.type == "cuda" else torch.get_num_threads())
+
+    def on_kernels() -> Runner:
+        if plain.general:
+            raise UnsupportedError(f"there is no kernel for the per-sample gradients of {plain.general[0]}")
+        return _checked(Runner(PlannedGradients(plain, list(trial.gradients), most, steady), most), plain, trial)
+
+    def seconds(runner: Runner) -> float:
+        images, labels = (values[torch.arange(batch) % len(values)] for values in trial.part)
+        return seconds_of(lambda: list(runner([(images, labels)] * most)), device)
+
+    rivals: list[Entrant[Runner]] = [(kernels_name(device), on_kernels)]
+    if device.type == "cuda":
+        rivals.append(("cuDNN in TF32", partial(_checked, Runner(partial(in_one_pass, plain), most), plain, trial)))
+    job = ("per-sample gradients", shapes_of(plain.task.model), batch, tuple(trial.part[0].shape[1:]))
+    winner = race(rivals, [], device, seconds, job, PLAIN)
+    runner = winner.way or Runner(partial(in_one_pass, plain), 1)
+    runner.choice = winner.choice
+    return runner

@@ -14,6 +14,7 @@ from ...data.candidates import Priors, highest_label
 from ...data.conditions import REACH, Conditions
 from ...defences import Defence
 from ...defences.payload import Payload
+from ...engine.race import Choice
 from ...settings import Attack
 from .bank import Bank, simulate, sketch
 from .calibration import Calibrated, Estimate, Reading, calibrate, pooled
@@ -51,6 +52,7 @@ class Unmixed:
     uphill: bool = False
     replays: int = 0
     recipe: str | None = None
+    engine: Choice | None = None
 
     @property
     def estimates(self) -> dict[str, Estimate]:
@@ -176,5 +178,5 @@ class Unmixer:
         distance, steps = self.distance(update), self.probe.steps(update)
         return Unmixed(
             self.names, calibrated, fitted, steps, distance, regression.unexplained(change), update.defence,
-            1 + len(earlier), uphill,
+            1 + len(earlier), uphill, engine=self.probe.engine,
         )  # fmt: skip

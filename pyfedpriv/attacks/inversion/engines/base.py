@@ -17,7 +17,6 @@ class Evaluation(NamedTuple):
 class Engine:
     """Computes the objective and its gradient for a batch of priors. The loop adds the total variation."""
 
-    name: str
     footprint: tuple[float, float]
     """Peak memory per prior, in copies of what a forward pass saves and in copies of the weights."""
     thread_bytes = 60e6

@@ -6,30 +6,18 @@ import torch
 from torch import Tensor
 
 from ....core.errors import ComputationError
-from ..objective import Objective
+from ....engine.tracing import saved_bytes
 from .base import Engine, Evaluation
 
 _CPU_BUDGET = 1e9
 
 
-def _saved_bytes(objective: Objective, image: Tensor) -> int:
-    """What one prior's forward pass keeps for its backward pass."""
-    sizes: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, torch.nn.Parameter):
-            sizes[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        objective.task.logits(image.detach().requires_grad_())
-    return sum(sizes.values())
-
-
 def chunk_size(engine: Engine, image: Tensor) -> int:
     """The most priors to advance at once. One is always allowed."""
     objective, (activations, weights) = engine.objective, engine.footprint
-    each = activations * _saved_bytes(objective, image) + weights * sum(t.nbytes for t in objective.target.values())
+    each = activations * saved_bytes(objective.task.logits, image) + weights * sum(
+        t.nbytes for t in objective.target.values()
+    )
     each += 4 * image.nbytes
     budget = None if objective.settings.memory is None else objective.settings.memory * 1e9
     if image.is_cuda:
@@ -43,8 +31,10 @@ def chunk_size(engine: Engine, image: Tensor) -> int:
 class Chunked:
     """Calls the engine on chunks of nearly equal size, and halves them if a GPU runs out of memory."""
 
-    def __init__(self, engine: Engine, most: int) -> None:
+    def __init__(self, engine: Engine, most: int, graphed: bool = False) -> None:
         self.engine, self.most = engine, most
+        self.graphed = graphed
+        """Whether its calls can be captured in a CUDA graph."""
 
     def size(self, images: Tensor) -> int:
         priors, multiple = len(images), torch.get_num_threads() if images.is_cpu else 1

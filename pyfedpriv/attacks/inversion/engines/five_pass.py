@@ -2,31 +2,36 @@
 
 With v the derivative of the matching loss in the weight gradient, the image gradient is the derivative of
 d(task loss)/d(image) along W + e v. So: one forward pass, and one backward pass to the image and to the weights; then
-a forward and a backward pass to the image at W + e v; then a difference. `switches.py` says what makes it accurate.
+a forward and a backward pass to the image at W + e v; then a difference.
+`engine/switches.py` says what makes it accurate.
 """
 
 import torch
 from torch import Tensor
 
 from ....core.devices import tensor_float
+from ....engine.per_copy import PerCopy
+from ....engine.switches import Switches
 from ..fused import Matching
 from ..objective import Objective
 from .base import Engine, Evaluation
-from .per_prior import PerPrior
-from .switches import Switches
 
 # How far the weights move. Layers longer than 1 count in units of their own length. Truncation error grows with the
 # step and float32 rounding shrinks; on trained segmenters their sum is least near this value.
 STEP = 5e-3
+ROUNDED_STEP = 4e-2  # The same where the factors of products have ten bits, as in TF32 and float16.
 
 
 class FivePass(Engine):
-    name = "five-pass"
+    """On torch's operations. On a GPU those are cuDNN's, in TF32 if it is `rounded`."""
+
     footprint = (2.0, 3.0)
 
-    def __init__(self, objective: Objective, step: float = STEP) -> None:
+    def __init__(self, objective: Objective, step: float = STEP, rounded: bool = False) -> None:
         super().__init__(objective)
-        self._step, self._switches = step, Switches()
+        self._step = step
+        self._rounded = rounded
+        self._switches = Switches()
         self._weights = list(objective.weights.values())
         self._lengths = torch.stack([value.detach().norm() for value in self._weights]).clamp_min(1)
         self._losses = torch.func.vmap(lambda logits, mask: objective.task.loss(logits[None], mask[None]))
@@ -39,7 +44,7 @@ class FivePass(Engine):
         self._origin = origin
 
     def _logits(self, images: Tensor, weights: list[Tensor]) -> Tensor:
-        with PerPrior(dict(zip(map(id, self._weights), weights, strict=True)), self._switches, len(images)):
+        with PerCopy(dict(zip(map(id, self._weights), weights, strict=True)), self._switches, len(images)):
             return self.objective.task.logits(images)
 
     def _first_passes(self, images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -56,7 +61,7 @@ class FivePass(Engine):
 
     def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         images = images.detach().requires_grad_()
-        with tensor_float(False):  # The difference would drown in TF32's rounding.
+        with tensor_float(self._rounded):
             self._switches.record()
             logits, first, rows = self._first_passes(images, masks)
 

@@ -9,12 +9,15 @@ from .base import Engine, Evaluation
 
 
 class Reference(Engine):
-    name = "reference"
     footprint = (0, 0)  # A batch needs no more than one prior does.
 
     def __call__(self, images: Tensor, masks: Tensor) -> Evaluation:
         with tensor_float(False):
-            results = [self._one(image[None], mask[None]) for image, mask in zip(images, masks, strict=True)]
+            return self.one_by_one(images, masks)
+
+    def one_by_one(self, images: Tensor, masks: Tensor) -> Evaluation:
+        """The same under the caller's precision."""
+        results = [self._one(image[None], mask[None]) for image, mask in zip(images, masks, strict=True)]
         return Evaluation(*map(torch.stack, zip(*results, strict=True)))
 
     def _one(self, image: Tensor, mask: Tensor) -> Evaluation:

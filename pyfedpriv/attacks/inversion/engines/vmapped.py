@@ -33,7 +33,6 @@ class _AffineApart(TorchFunctionMode):
 
 
 class Vmapped(Engine):
-    name = "vmap"
     footprint = (6, 6)
 
     def __init__(self, objective: Objective) -> None:

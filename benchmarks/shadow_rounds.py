@@ -1,0 +1,125 @@
+"""Times shadow rounds of 100 AdamW steps in batches of 8, on the engine and on plain torch. Use a quiet machine.
+
+"own" is a user's training function, and "usual" a recipe that the observer guessed. On a CPU, plain torch has a process
+for each core, and its best memory layout. On a GPU it runs eagerly with its defaults, as a CUDA graph, and under vmap.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+from measuring import RESULTS, machine
+from torch import nn
+
+from pyfedpriv import Task, Update
+from pyfedpriv.attacks.replay import runner
+from pyfedpriv.attacks.replay.constants import LONG
+from pyfedpriv.attacks.replay.recipes import Usual
+from pyfedpriv.attacks.replay.rounds import Order, Simulator
+from pyfedpriv.cli.display import table
+from pyfedpriv.core.devices import choose_device
+from pyfedpriv.core.plugins import load_function
+from pyfedpriv.core.update import snapshot
+from pyfedpriv.data.candidates import Batch
+from pyfedpriv.engine.graphs import captured
+from pyfedpriv.engine.side_by_side import SideBySide, VmappedCopies
+from pyfedpriv.models import channels_last
+from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
+
+LAB = Path(__file__).with_name("lab")
+USUAL = Usual("AdamW", LONG, 1e-3, augmented=True)
+# Each model's layouts. The residual one has only the first: see `build_segmenter`.
+MODELS: dict[str, list[Callable[[], nn.Module]]] = {
+    "unet": [lambda: UNet(8, 3), lambda: channels_last(UNet(8, 3))],
+    "residual": [lambda: ResidualSegmenter(8, 3, "group")],
+    "lab": [load_function(f"{LAB}/model.py:batch"), lambda: channels_last(load_function(f"{LAB}/model.py:batch")())],
+}
+
+
+def simulator(model: nn.Module, size: int, device: torch.device, planned: bool) -> Simulator:
+    before = snapshot(model.to(device))
+    task = Task(model, (1, size, size), train=load_function(f"{LAB}/recipes.py:adamw100"))
+    return Simulator(task, Update(before, {name: value + 1 for name, value in before.items()}), 0, planned)
+
+
+def orders(size: int, count: int) -> list[Order]:
+    images = np.random.default_rng(0).random((100, size, size), np.float32)
+    return [(Batch(images, images > 0.5), number) for number in range(count)]
+
+
+def seconds_a_round(run: Callable[[int], Any], rounds: int, warming: int, device: torch.device) -> float:
+    """After some rounds in which workers start, kernels compile and engines race."""
+    times = []
+    for count in (warming, rounds):
+        start = time.perf_counter()
+        run(count)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append((time.perf_counter() - start) / count)
+    return round(times[1], 4)
+
+
+def through_a_runner(
+    model: nn.Module, recipe: Usual | None, planned: bool, size: int, rounds: int, device: torch.device
+) -> dict[str, Any]:
+    run = runner.Runner(simulator(model, size, device, planned))
+    side_by_side = device.type == "cuda" and recipe and planned
+    rounds = rounds if device.type == "cpu" or side_by_side else 2
+    warming = rounds if side_by_side else 1 + 2 * torch.get_num_threads() if device.type == "cpu" else 1
+    seconds = seconds_a_round(lambda count: list(run(recipe, orders(size, count), count)), rounds, warming, device)
+    return {"seconds": seconds, "engine": run.choice.engine, "passed_over": run.choice.passed_over}
+
+
+def gpu_baselines(model: nn.Module, size: int, rounds: int, device: torch.device) -> Iterator[tuple[str, float]]:
+    """Bare steps on one batch, which flatters them: one round as a CUDA graph, and all rounds under vmap."""
+    task, data = Task(model.to(device), (1, size, size)), torch.rand((2, rounds, 8, 1, size, size), device=device)
+    optimiser = USUAL.make_optimiser(list(model.parameters()))
+
+    def step() -> None:
+        optimiser.zero_grad()
+        task.loss(task.logits(data[0, 0]), data[1, 0]).backward()
+        optimiser.step()
+
+    like = next(USUAL.batches([USUAL.schedule(8)] * rounds, *data, task.image_shape))
+    vmapped = SideBySide(VmappedCopies(task, like.images), USUAL.make_optimiser, like, graphed=True)
+    for name, replay, copies in (("CUDA graph", captured(device, step)[0], 1), ("vmap", vmapped.step, rounds)):
+        yield name, seconds_a_round(lambda _, replay=replay: [replay() for _ in range(LONG)], copies, 1, device)
+
+
+@click.command(help=__doc__)
+@click.option("--model", "models", type=click.Choice(list(MODELS)), multiple=True)
+@click.option("--size", "sizes", type=int, multiple=True, default=(32, 64), show_default=True)
+@click.option("--rounds", default=8, show_default=True)
+@click.option("--device", default="auto")
+@click.option("--out", type=click.Path(path_type=Path), help="[default: results/shadow-rounds-DEVICE.json]")
+def main(models: tuple[str, ...], sizes: tuple[int, ...], rounds: int, device: str, out: Path | None) -> None:
+    chosen, cases, rows = choose_device(device), {}, []
+    runner.WORTH_WORKERS = 0
+    for name in models or MODELS:
+        for size in sizes:
+            measure = partial(through_a_runner, size=size, rounds=rounds, device=chosen)
+            plain = {
+                f"plain, layout {at}": measure(build(), None, False)["seconds"] for at, build in enumerate(MODELS[name])
+            }
+            plain |= dict(gpu_baselines(MODELS[name][-1](), size, rounds, chosen)) if chosen.type == "cuda" else {}
+            ours = {
+                kind: measure(MODELS[name][0](), recipe, True) for kind, recipe in (("own", None), ("usual", USUAL))
+            }
+            cases[f"{name}, {size} px"] = {"baselines": plain, **ours}
+            best = min(plain.values())
+            rows.append(
+                [name, size, best, *(f"{way['seconds']} ({best / way['seconds']:.1f}x)" for way in ours.values())]
+            )
+            path = out or RESULTS / f"shadow-rounds-{chosen.type}.json"
+            path.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": cases}, indent=1) + "\n")
+    table(["model", "pixels", "best baseline, s a round", "own function", "usual recipe"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The kernels for a CPU, in numba. Channels fill the vectors, and a thread takes a copy through a whole pass."""
+
+from .addition import add
+from .convolution import Convolution
+from .matching import LayerPasses
+from .normalisation import Normalisation
+from .pooling import Pooling
+from .program import Program
+from .resampling import resample
+from .total_variation import add_total_variation
+
+__all__ = [
+    "Convolution",
+    "LayerPasses",
+    "Normalisation",
+    "Pooling",
+    "Program",
+    "add",
+    "add_total_variation",
+    "resample",
+]
