@@ -1,7 +1,7 @@
 """Measures whole rounds of a deployment on real MP-SPDZ, in MP_SPDZ_HOME. Time it on a quiet Linux machine.
 
 The three servers are the real command, each client is a process that calls `join_fleet`, and this process is the
-coordinator. A round runs from sending the weights to the decoded mean, and its clients do not train.
+coordinator. A round runs from sending the last mean to the next weights. Its clients check it, and do not train.
 """
 
 import json
@@ -23,7 +23,7 @@ from torch import nn
 
 import pyfedpriv
 from pyfedpriv.core.task import Task
-from pyfedpriv.core.update import rounded_like, snapshot
+from pyfedpriv.core.update import State, snapshot
 from pyfedpriv.models import build_classifier, build_segmenter
 from pyfedpriv.settings import Network, Secure
 
@@ -35,6 +35,7 @@ SCALES = {"10": ("twocnn", 10, 9), "100": ("twocnn", 100, 3), "31m": ("unet", 10
 PARTS = (*SCALES, "slow", "memory")
 # For each value under Replicated2k: from a client, and at the opening, half between the servers and half from them.
 SHARE_BYTES, OPENED_BYTES = 48, 48
+MEAN_BYTES = 8  # For each value of the last mean, from which a client works out the weights.
 TRAINING_SECONDS, LINK_BYTES, SLOWER = 0.2, 80e6, 10  # For the part `slow`. The link is in bytes a second.
 
 Play = Callable[[Path, str, int], None]  # A client, given the file, its name and its number.
@@ -47,21 +48,20 @@ def size_of(model: nn.Module) -> tuple[int, int]:
 
 
 @contextmanager
-def deployed(model: nn.Module, clients: int, play: Play, **settings: Any) -> Iterator[Callable[[int], float]]:
-    """Yields a function that runs a round and returns its seconds. Round 0 is the guidance."""
-    from pyfedpriv.deployment import config, coordinator, errands, lobby, network, openings, rounds, training
+def deployed(model: nn.Module, clients: int, play: Play, **settings: Any) -> Iterator[Callable[[], float]]:
+    """Yields a function that runs the next round and returns its seconds. Under PPFLex the first is the guidance."""
+    from pyfedpriv.deployment import config, coordinator, course, errands, lobby, network, openings, rounds, training
     from pyfedpriv.mpc.spdz.parties import check_host
     from pyfedpriv.mpc.spdz.workspace import free_ports, temporary_workspace
 
-    def run(round: int) -> float:
-        federation.round, start = round, time.perf_counter()
-        mean, names = coordinator.secure_round(deployment, hall, means, federation)
+    def run() -> float:
+        start = time.perf_counter()
+        mean = coordinator.secure_round(training_course, hall, means)
         seconds = time.perf_counter() - start
-        assert len(names) == clients
-        if not round:
-            federation.guidance = rounded_like(mean, federation.state)
-        elif settings["algorithm"] == "fedavg":  # All clients then give the first weights.
-            torch.testing.assert_close(rounded_like(mean, federation.state), federation.state, rtol=0, atol=1e-7)
+        assert len(mean.clients) == clients and not mean.withheld
+        if settings["algorithm"] == "fedavg":
+            expected = shifted(first, training_course.position.round - 1)
+            torch.testing.assert_close(federation.state, expected, rtol=0, atol=1e-6, check_dtype=False)
         return seconds
 
     with ExitStack() as stack:
@@ -83,6 +83,7 @@ def deployed(model: nn.Module, clients: int, play: Play, **settings: Any) -> Ite
             players[-1].start()
             stack.callback(players[-1].kill)
         federation = training.build_federation(deployment, Task(model, ()), [], 0)
+        first, training_course = snapshot(model), course.Course(deployment, federation)
         hall = stack.enter_context(closing(lobby.Lobby(deployment, lambda text: None)))
         means = rounds.Rounds(deployment, openings.Openings(path.with_name("openings.json")), size_of(model)[0], print)
         stack.callback(means.hang_up)
@@ -90,23 +91,29 @@ def deployed(model: nn.Module, clients: int, play: Play, **settings: Any) -> Ite
         hall.wait_for_all(300)
         yield run
         means.finish()
-        errands.dismiss(hall, federation.state)
+        errands.dismiss(training_course, hall)
         for player in players:
             player.join()
 
 
+def shifted(state: State, round: int) -> State:
+    """What all clients give in a round: weights that have moved since the last one."""
+    return {name: value + 0.001 * (round % 2) if value.is_floating_point() else value for name, value in state.items()}
+
+
 def giving(model: nn.Module, wait: Callable[[int, int], None] = lambda number, round: None) -> Play:
-    """Clients that give the model's present weights in every round. Forked, they share this one copy of them."""
+    """Clients that give one of two states in each round. Forked, they share one copy of those."""
     from pyfedpriv.mpc.vectors import VectorLayout
 
     state, join = snapshot(model), pyfedpriv.join_fleet
+    states = state, shifted(state, 1)
     VectorLayout(state).encode(state, 1.0)  # numba loads its code once, and not in every client.
 
     def play(path: Path, name: str, number: int) -> None:
         with join(path, name, model, 100 + number) as fleet:
             for round in fleet.rounds():
                 wait(number, round)
-                fleet.mean(state)
+                fleet.mean(states[round % 2])
 
     return play
 
@@ -117,17 +124,17 @@ def against_tls(kind: str, clients: int, repeats: int) -> dict[str, Any]:
 
     from pyfedpriv.mpc.spdz.workspace import temporary_workspace
 
-    values, size = size_of(model := MODELS[kind]())
-    up, down, seconds, bare = clients * values * SHARE_BYTES, clients * size + values * OPENED_BYTES, [], []
+    values, _ = size_of(model := MODELS[kind]())
+    up, down, seconds, bare = clients * values * SHARE_BYTES, values * (clients * MEAN_BYTES + OPENED_BYTES), [], []
     with (
         temporary_workspace(Path()) as workspace,
         plain_tls(workspace, up // 3, down // 3) as transfer,
         deployed(model, clients, giving(model), algorithm="fedavg") as run,
     ):
-        run(1)  # The parties start in this one.
-        for round in range(2, 2 + repeats):
+        run()  # The parties start in this one.
+        for _ in range(repeats):
             bare.append(transfer())
-            seconds.append(run(round))
+            seconds.append(run())
     ratio = statistics.median(seconds) / statistics.median(bare)
     found = {"clients": clients, "values": values, "mb": (up + down) // 10**6}
     return found | {"round": spread(seconds), "plain_tls": spread(bare), "ratio": float(f"{ratio:.2f}")}
@@ -154,7 +161,7 @@ def slow_client(clients: int = 10) -> dict[str, Any]:
         time.sleep(factor * TRAINING_SECONDS)
 
     with deployed(model, clients, giving(model, wait), algorithm="fedavg") as run:
-        _, usual, slowed = map(run, (1, 2, 3))
+        _, usual, slowed = run(), run(), run()
     own = TRAINING_SECONDS + SHARE_BYTES * values / LINK_BYTES
     times = {"usual_client_s": own, "usual_round_s": usual, "slow_client_s": SLOWER * own, "slow_round_s": slowed}
     return {"clients": clients} | {key: round(value, 2) for key, value in times.items()}
@@ -193,8 +200,8 @@ def memory() -> dict[str, Any]:
 
     for defence in ("none", "noise:sigma=0.001"):
         with deployed(model, 2, play, algorithm="ppflex", min_clients=2, defence=defence) as run:
-            for number in range(3):
-                run(number)
+            for _ in range(3):
+                run()
         extra = max(peaks.get(), peaks.get())
         found[defence] = {"extra_mb": extra // 10**6, "times_the_model": round(extra / size, 2)}
     return found

@@ -123,5 +123,6 @@ def client(config: Path, name: str, data: Path, model: str | None, train: str | 
     from ..core.devices import choose_device
     from ..deployment.client import take_part
 
-    rounds = take_part(deployment, name, data, choose_device(device), display.note)
-    click.echo(f"The training is over. {name} gave input to {len(rounds)} of its rounds.")
+    rounds, finished = take_part(deployment, name, data, choose_device(device), display.note)
+    ending = "The training is over" if finished else f"{name} has left the training, as its budget is spent"
+    click.echo(f"{ending}. {name} gave input to {len(rounds)} of its rounds.")

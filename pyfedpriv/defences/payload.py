@@ -12,7 +12,7 @@ from ..core.update import State, Update
 from .spec import Defence
 from .step import Encoding, RandomBytes
 
-_ROUNDING = {"rtol": 2**-22, "atol": 2**-30}  # What float32 and a secure mean's fixed point may change.
+_ROUNDING = 2**-22, 2**-30  # What float32 may change, relatively, and a secure mean's fixed point, absolutely.
 _GLANCE = 1024  # Entries. They settle it for nearly every tensor that was trained.
 _FRESH_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
 
@@ -23,9 +23,9 @@ def has_moved(before: Tensor, after: Tensor) -> bool:
         return not before.to(after.device, torch.float64).equal(after.double())
     coarser = max(before.dtype, after.dtype, key=lambda dtype: torch.finfo(dtype).eps)
     start, end = (value.detach().to(after.device, coarser).reshape(-1) for value in (before, after))
-    if not torch.allclose(start[:_GLANCE].double(), end[:_GLANCE].double(), **_ROUNDING):
+    if not torch.allclose(start[:_GLANCE].double(), end[:_GLANCE].double(), *_ROUNDING):
         return True
-    return not start.equal(end) and not torch.allclose(start.double(), end.double(), **_ROUNDING)
+    return not start.equal(end) and not torch.allclose(start.double(), end.double(), *_ROUNDING)
 
 
 def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:

@@ -5,15 +5,18 @@ from pathlib import Path
 import torch
 
 from ..core.progress import Log
+from ..defences.dpsgd import PrivateSgd
 from ..federated.workloads import recipe_notes
+from .budget import Budget, BudgetSpentError
 from .config import Deployment
 from .contributor import Contributor
 from .participant import Participant
+from .position import state_digest
 from .training import build_federation, prepare
 
 
-def take_part(deployment: Deployment, name: str, data: Path, device: torch.device, log: Log) -> set[int]:
-    """Train until the coordinator has finished, and return the rounds that this client gave input to."""
+def take_part(deployment: Deployment, name: str, data: Path, device: torch.device, log: Log) -> tuple[set[int], bool]:
+    """Train, and return the rounds that this client gave input to, and whether its budget lasted until the end."""
     Contributor(deployment, name)  # A missing certificate is named before any images are read.
     task, client = prepare(deployment, data, 0, device)
     assert client
@@ -22,22 +25,36 @@ def take_part(deployment: Deployment, name: str, data: Path, device: torch.devic
     federation = build_federation(deployment, task, [client] * (index + 1), 0)
     for note in recipe_notes(task, client):
         log(f"Warning: {note}")
-    ways = (federation.training, [fleet.rounds]), (fleet.exploration(), [fleet.algorithm == "ppflex"])
-    if spent := federation.payload.defence.privacy([len(client)], *ways):
-        log(f"Over {fleet.rounds} rounds, DP-SGD spends epsilon {spent['epsilon']:.3g} at delta {spent['delta']:g}.")
+    dpsgd = next((step for step in federation.payload.defence.steps if isinstance(step, PrivateSgd)), None)
+    budget = Budget(deployment, name, dpsgd, len(client), federation.training) if dpsgd else None
+    if budget:
+        log(budget.summary())
 
     def train() -> None:
-        federation.round, federation.seed = participant.request["round"], participant.request["seed"]
+        position = participant.position
+        federation.round, federation.seed = position.round, position.origin.seed
         federation.state, federation.guidance = model.state_dict(), participant.guidance or None
-        secret = None
-        if federation.payload.defence.trains:
-            inputs = *federation.state.values(), *participant.guidance.values(), client.images, client.labels
-            secret = participant.contributor.secret([torch.tensor(federation.round), *inputs])
-        federation.trained(index, federation.decayed() if federation.round else fleet.exploration(), secret)
+        training = federation.decayed() if position.round else fleet.exploration()
+        if not budget:
+            federation.trained(index, training)
+            return
+        start = position.start(deployment)
+        secret = participant.contributor.secret([client.images, client.labels], repr(start).encode())
+        if position.origin.round > deployment.first_round():
+            budget.charge_unrecorded(start.training, position.origin.round)
+        budget.charge_update(position.round, state_digest(federation.trained(index, training, secret)))
 
-    with Participant(deployment, name, model, len(client), log, log).start() as participant:
-        participant.explore(train)
-        for _ in participant.rounds():
-            train()
-            model.load_state_dict(participant.mean(model.state_dict()))
-    return participant.given - {0}
+    participant = Participant(deployment, name, model, len(client), log, log)
+    try:
+        with participant.start():
+            participant.explore(train)
+            for _ in participant.rounds():
+                train()
+                model.load_state_dict(participant.mean(model.state_dict()))
+    except BudgetSpentError:
+        log("One more update would go past the budget. To go on, set a higher epsilon in this client's file.")
+        return participant.given - {0}, False
+    finally:
+        if budget:
+            log(budget.summary())
+    return participant.given - {0}, True

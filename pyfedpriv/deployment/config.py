@@ -21,7 +21,7 @@ SERVERS = ("server0", "server1", "server2")
 _REQUIRED = ("coordinator", "servers", "clients")
 _SECURITY = ("protocol", "inputs", "min_clients", "timeout")
 _TRAINING = ("algorithm", "size", "epochs", "batch_size", "optimiser", "rate", "rate_decay", "server_momentum")
-_PATHS = ("model", "train", "certificates")
+_PATHS = ("model", "train", "certificates", "ledgers")
 _EXPLORING = ("explore_epochs", "explore_rate")
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -47,6 +47,22 @@ class Waiting(Settings):
     patience: float = setting(300.0, "Seconds to keep trying for a host that is missing.", above=0, high=1e6)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Trust(Settings):
+    """What a client takes from its own file, whatever the coordinator says."""
+
+    seed: int | None = setting(None, "The only seed that a training may have. Without it: any.", low=0)
+    first_weights: str | None = setting(None, "The digest of the first weights, if they follow from no seed.")
+    epsilon: float | None = setting(None, "The budget under dpsgd. Without it: what its rounds spend.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.first_weights is not None:
+            object.__setattr__(self, "first_weights", digest := self.first_weights.strip().lower())
+            if not re.fullmatch("[0-9a-f]{64}", digest):
+                raise InputError("first_weights must be a digest of 64 hexadecimal digits, as the coordinator prints.")
+
+
 @dataclass(frozen=True)
 class Deployment:
     coordinator: Address
@@ -63,6 +79,9 @@ class Deployment:
     secure: Secure
     fleet: Fleet
     waiting: Waiting
+    trust: Trust
+    ledgers: Path
+    """The folder in which a server records its openings, and a client what it has spent."""
 
     def credentials(self, name: str) -> Credentials:
         if name not in (names := self.names()):
@@ -77,6 +96,10 @@ class Deployment:
 
     def number(self, client: str) -> int:
         return self.clients.index(client) + 1
+
+    def first_round(self) -> int:
+        """Round 0 is PPFLex's exploration."""
+        return 0 if self.fleet.algorithm == "ppflex" else 1
 
     def training_terms(self) -> dict[str, Any]:
         """What cannot change within one training."""
@@ -108,7 +131,7 @@ def _require_distinct(values: list[str], what: str) -> None:
 
 
 _FLEET = ("rounds", *_TRAINING, *_EXPLORING, "defence")
-_OTHERS = (*Interface().flat(), *Waiting().flat())
+_OTHERS = (*Interface().flat(), *Waiting().flat(), *Trust().flat(), "ledgers")
 KEYS = (*_REQUIRED, "classes", "labels", "model", "certificates", *_SECURITY, *_FLEET, *_OTHERS)
 
 
@@ -155,9 +178,12 @@ def _parse(table: dict[str, Any], folder: Path, model: str | None, train: str | 
     interface = Interface().updated(table | code | ({"train": train} if train else {}))
     refuse_replaced(table | {"train": interface.train}, fleet=True)
     model, certificates = model or code.get("model", table.get("model")), table.get("certificates", "certificates")
+    ledgers, trust = folder / table.get("ledgers", Path(certificates, "ledgers")), Trust().updated(table)
+    if trust.epsilon and not Defence.parse(fleet.defence).trains:
+        raise InputError("epsilon is a budget for dpsgd, and the defence has none. Add it, or leave epsilon out.")
     return Deployment(
         coordinator, servers, tuple(clients), classes, labels, model, interface, folder / certificates, secure, fleet,
-        Waiting().updated(table),
+        Waiting().updated(table), trust, ledgers,
     )  # fmt: skip
 
 

@@ -1,9 +1,8 @@
 """What a client does with its result, whoever asked for it: defend it, and upload shares of it."""
 
-import hashlib
 import hmac
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +11,17 @@ from torch import Tensor, nn
 from ..core.errors import ComputationError, InputError
 from ..core.update import State, check_state, listing
 from ..defences import Defence
-from ..defences.payload import Payload
+from ..defences.payload import Payload, has_moved
+from ..defences.randomness import keyed_bytes
 from ..defences.step import RandomBytes
 from ..federated.guidance import normalised
+from ..mpc.grids import dithered, is_coarse, narrowed
 from ..mpc.spdz.program import Program
 from ..mpc.spdz.session import give_pieces, linked
 from ..mpc.vectors import VectorLayout
 from .config import Deployment
 from .network import route_to_servers, tls_context
+from .statements import Start, Statement, as_words
 
 _PIECE = 2**17  # Values that are encoded at a time: few enough to stay in the cache, so no client holds a whole vector.
 
@@ -30,14 +32,24 @@ def check_shapes(state: State, like: State, source: str, other: str) -> None:
         check_state(state, like, source, other=other)
 
 
-@torch.no_grad()
-def own_guidance(before: State, after: State, names: Iterable[str]) -> State:
-    """A client's part of the guidance, from its exploration. It takes the place of `before`, which is overwritten."""
-    for name in (names := list(names)):
-        if not before[name].sub_(after[name].to(before[name])).square_().sum().isfinite():
-            raise ComputationError(f"The exploration diverged in {name}. Lower its rate.")
-        before[name].copy_(normalised({name: before[name]})[name])
-    return {name: before[name] for name in names}
+class Contribution(NamedTuple):
+    """A client's part of one mean."""
+
+    values: State
+    start: Start
+    moved: str
+    """The tensors that it changed, as in `statements.py`."""
+    mark: str
+    """A keyed hash, by which the coordinator and the servers know it again."""
+
+
+def _guidance_matrix(name: str, before: Tensor, after: Tensor) -> Tensor:
+    """A client's part of one tensor's guidance, from its exploration."""
+    wide = torch.promote_types(after.dtype, torch.float32)
+    matrix = (before.to(wide) - after.to(before.device, wide)).square_()
+    if not matrix.sum().isfinite():
+        raise ComputationError(f"The exploration diverged in {name}. Lower its rate.")
+    return normalised({name: matrix})[name]
 
 
 def refuse_own_training(deployment: Deployment) -> None:
@@ -57,27 +69,49 @@ class Contributor:
         tls_context(self.own, [self.own], server=False)  # It refuses a key that is missing or wrong.
         self._key = self.own.key.read_bytes()
 
-    def secret(self, tensors: Iterable[Tensor]) -> RandomBytes:
-        """Random bytes that only this client can work out: SHAKE-256 of its private key and of what they will cover.
+    def secret(self, tensors: Iterable[Tensor], purpose: bytes = b"noise") -> RandomBytes:
+        """Random bytes that only this client can work out, from its private key and the tensors that they will cover.
 
-        The same tensors get the same bytes. So a round that is repeated, even after a restart, gives the very same
-        update, and its noise cannot be averaged away. Any other tensors get bytes that have nothing to do with those.
+        So a round that is repeated, even after a restart, gives the very same update.
         """
-        seed, calls = hashlib.shake_256(b"noise" + self._key + repr(self._deployment.terms()).encode()), count()
-        for tensor in tensors:
-            seed.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        key = seed.digest(32)
-        return lambda size: hashlib.shake_256(key + next(calls).to_bytes(8)).digest(size)
+        return keyed_bytes(purpose + self._key + repr(self._deployment.terms()).encode(), tensors)
 
     @torch.no_grad()
     def defended(self, model: nn.Module, before: State, after: State) -> State:
-        """What to share in place of `after`, under the deployment's defence."""
-        payload = Payload(model, self.defence)
+        """What takes the place of `after`, under the deployment's defence."""
+        payload = Payload(model, self.defence).fitted(before, after)
         random = self.secret(state[name] for state in (before, after) for name in payload.sizes)
-        return payload.defended(before, after, random)
+        return payload.defended(before, after, random, for_sum=True)
 
-    def mark(self, result: State) -> str:
-        """A keyed hash of the result, by which the coordinator knows it again. One that cannot be shared is refused."""
+    @torch.no_grad()
+    def contribution(
+        self, start: Start, before: State, after: State, defend: Callable[[State], State], explored: Iterable[str]
+    ) -> Contribution:
+        """What to share of a training from `before` to `after`. In round 0, that is the `explored` tensors' matrix.
+
+        `defend` applies the defence, if there is one, to the trained state.
+        """
+        if names := [name for name, value in after.items() if value.is_complex()]:
+            raise InputError(f"The trained state holds complex numbers in {listing(names)}. Only real ones are shared.")
+        sent = {name: narrowed(value.detach()) for name, value in after.items()}
+        sent = defend(sent) if self.defence else sent
+        values, moved = {}, ""
+        for name in sorted(sent if start.round else explored):
+            changed = has_moved(before[name], sent[name])
+            value = self._off_its_grid(before[name], sent[name]) if changed else sent[name]
+            values[name] = value if start.round else _guidance_matrix(name, before[name], value)
+            moved += "01"[changed]
+        return Contribution(values, start, moved, self._mark(sent if start.round else values))
+
+    def _off_its_grid(self, before: Tensor, after: Tensor) -> Tensor:
+        """A counter gains the same in every round. Its dither follows that gain, or the rounds would average it out."""
+        if not is_coarse(after):
+            return after
+        covered = after if after.is_floating_point() else after.double() - before.to(after.device, torch.float64)
+        return dithered(after, self.secret([covered], b"dither"))
+
+    def _mark(self, result: State) -> str:
+        """A result that cannot be shared is refused here."""
         mark = hmac.new(self._key, digestmod="sha256")
         try:
             for piece in VectorLayout(result).pieces(result, 1.0, _PIECE):
@@ -86,16 +120,26 @@ class Contributor:
             raise ComputationError(f"Training diverged: {error} Lower the rate.") from error
         return mark.hexdigest()
 
-    def upload(self, result: State, samples: int, order: dict[str, int], going: Callable[[], None]) -> int:
-        """Send shares of the weighted result to the servers, and return their bytes. `going` is called now and then."""
-        program, layout = Program.deployed(self._deployment.secure, order["longest"]), VectorLayout(result)
-        weight = samples / order["samples"] if order["round"] else 1 / order["clients"]
+    def upload(self, result: Contribution, samples: int, order: dict[str, Any], going: Callable[[], None]) -> int:
+        """Send shares of the weighted result to the servers, and return their bytes. `going` is called now and then.
+
+        The order comes from the coordinator. So the servers are told what it was, and compare it with the others'.
+        """
+        program, layout = Program.deployed(self._deployment.secure, order["longest"]), VectorLayout(result.values)
+        samples, total = (samples, order["samples"]) if result.start.round else (1, order["clients"])
+        withheld = order["withheld"]
+        statement = Statement(result.start, layout.length, samples, total, result.moved, withheld, result.mark)
+        values = {
+            name: result.values[name] if flag == "0" else torch.zeros_like(result.values[name])
+            for name, flag in zip(layout.names, withheld, strict=True)
+        }
 
         def pieces() -> Iterator[np.ndarray]:
-            for piece in layout.pieces(result, weight, max(_PIECE // program.chunk, 1) * program.chunk):
+            for piece in layout.pieces(values, samples / total, max(_PIECE // program.chunk, 1) * program.chunk):
                 going()
                 yield piece
 
-        with linked(self._route, program, self._deployment.number(self.own.name), self.own) as link:
+        number = self._deployment.number(self.own.name)
+        with linked(self._route, program, number, self.own, statement=as_words(statement)) as link:
             give_pieces(link, program, order["ticket"], layout.length, pieces())
         return link.sent

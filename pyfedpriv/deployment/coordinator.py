@@ -1,49 +1,51 @@
 """The coordinator, which starts rounds and sees only their means."""
 
-import hashlib
-import json
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
+from ..core.errors import InputError
 from ..core.outputs import json_bytes, staged
 from ..core.progress import Log
 from ..core.seeds import digest, torch_stream
-from ..core.update import State, rounded_like, write_checkpoint
+from ..core.update import write_checkpoint
 from ..federated.classification import accuracy
-from ..federated.guidance import normalised, schedule
 from ..federated.local import Client, use_own_statistics
 from ..federated.loop import Federation
-from ..federated.resuming import PROGRESS, packed, read_progress, restore, resumed_warnings, save_progress
+from ..federated.resuming import PROGRESS, read_progress, resumed_warnings
 from ..federated.workloads import dice
+from ..mpc.vectors import VectorLayout
 from .config import Address, Deployment
+from .course import Course
 from .errands import Errand, dismiss
 from .lobby import Lobby
 from .network import listen
 from .openings import Openings
-from .rounds import Rounds, round_name
-from .training import build_federation, explored, layout_of, prepare
+from .rounds import Mean, Rounds, round_name
+from .training import build_federation, prepare
 
 FORMAT = 1
 _OPENINGS = "openings.json"
 _ADVICE = " Repeat this command, without --force, to go on from the last finished round."
 
 
-def secure_round(
-    deployment: Deployment, lobby: Lobby, rounds: Rounds, federation: Federation
-) -> tuple[State, list[str]]:
-    """The mean of what the lobby's clients make of the federation's present round, and who they were."""
-    request: dict[str, Any] = {"round": federation.round, "seed": federation.seed}
-    key, layout = hashlib.sha256(json.dumps(request).encode()), layout_of(federation, federation.round)
-    key.update(safetensors.torch.save(packed(federation, ("state", "guidance"))))
-    request |= {"id": key.hexdigest(), "explored": explored(federation)}
-    errand = Errand(deployment, lobby, request, federation.state, federation.guidance)
-    total, clients = rounds.mean(errand, federation.round, key.hexdigest(), layout.length)
-    return layout.decode(total), clients
+def secure_round(course: Course, lobby: Lobby, rounds: Rounds) -> Mean:
+    """Have the lobby's clients train the course's present round, and move it on by their mean."""
+    key, position = course.key(), course.position
+    mean = rounds.mean(Errand(course, lobby, key), position.round, key, position.layout())
+    course.accept(mean)
+    return mean
+
+
+def _on_first_weights(course: Course) -> str:
+    origin = course.position.origin
+    line = f'first_weights = "{origin.contents}"'
+    if origin.round == course.deployment.first_round():
+        return f"A client that cannot build the first weights from the seed needs {line} in its file."
+    return f"An earlier release began this training, so no server can vouch for it. Add {line} to each client's file."
 
 
 def _score(deployment: Deployment, federation: Federation, test: Client) -> float:
@@ -70,6 +72,9 @@ def coordinate(
     Without a seed, a new training draws one: two that start alike but differ by a client would give it away.
     """
     fleet, saved, measure = deployment.fleet, out / PROGRESS, "accuracy" if deployment.classes else "dice"
+    if (filed := deployment.trust.seed) is not None and seed not in (None, filed):
+        raise InputError(f"--seed is {seed}, and the file's seed is {filed}, which the clients insist on. Give one.")
+    seed = filed if seed is None else seed
     with ExitStack() as stack:
         stage = stack.enter_context(staged(out, marker="result.json", force=force, resumes=PROGRESS))
         lobby = Lobby(deployment, log)
@@ -81,34 +86,32 @@ def coordinate(
         curve: list[dict[str, Any]] = []
         if saved.exists() and not force:
             record, tensors = read_progress(saved, identity | ({} if seed is None else {"seed": seed}), fleet.rounds)
-            restore(federation, record, tensors)
-            federation.seed, curve = record["identity"]["seed"], record["curve"]
+            course, curve = Course.resumed(deployment, federation, record, tensors), record["curve"]
             log(" ".join([f"Going on after round {federation.round}.", *resumed_warnings(record)]))
+        else:
+            course = Course(deployment, federation)
+        log(_on_first_weights(course))
         identity["seed"] = federation.seed
-        rounds = Rounds(deployment, Openings(out / _OPENINGS), layout_of(federation, 1).length, log, _ADVICE)
+        rounds = Rounds(deployment, Openings(out / _OPENINGS), VectorLayout(federation.state).length, log, _ADVICE)
         stack.callback(rounds.hang_up)
         stack.callback(lobby.close)
-        save_progress(saved, federation, identity, curve, durable=True)
+        course.save(saved, identity, curve)
         lobby.open(listener)
         log(f"Listening on {address}, and waiting up to {deployment.waiting.patience:g} s for all clients.")
         lobby.wait_for_all(deployment.waiting.patience)
 
-        def mean() -> State:
-            state, clients = secure_round(deployment, lobby, rounds, federation)
-            curve.append({"round": federation.round, "clients": clients})
-            return state
-
-        guide = (lambda: rounded_like(normalised(mean()), federation.state)) if fleet.algorithm == "ppflex" else None
-        for round in schedule(federation, fleet.rounds, guide, mean=mean):
-            entry = curve[-1]
+        while (round := course.position.round) <= fleet.rounds:
+            mean = secure_round(course, lobby, rounds)
+            entry: dict[str, Any] = {"round": round, "clients": mean.clients, "withheld": mean.withheld}
+            curve.append(entry)
             if round and test is not None:
                 entry[measure] = _score(deployment, federation, test)
-            save_progress(saved, federation, identity, curve, durable=True)
+            course.save(saved, identity, curve)
             score = f"; {measure} {entry[measure]:.4f}" if measure in entry else ""
-            log(f"{round_name(round)} is done, over {len(entry['clients'])} clients{score}.")
+            log(f"{round_name(round)} is done, over {len(mean.clients)} clients{score}.")
 
         rounds.finish()
-        dismiss(lobby, federation.state)
+        dismiss(course, lobby)
         result = {
             "format": FORMAT,
             measure: curve[-1].get(measure),

@@ -4,48 +4,32 @@ import json
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.errors import ComputationError, InputError
+from ..core.seeds import digest
 from ..core.update import State, listing
+from ..defences.payload import Payload
 from ..federated.steering import steering
 from .config import Deployment, read_deployment
-from .contributor import Contributor, check_shapes, own_guidance, refuse_own_training
+from .contributor import Contribution, Contributor, check_shapes, refuse_own_training
 from .flower import GUIDANCE, ORDER
+from .flower_models import Match, ModelFinder
 from .messages import VERSION
+from .position import state_digest
+from .statements import Start
 
 _NAME = "pyfedpriv-name"  # In a node's configuration.
 _RESULT, _ABOUT = "pyfedpriv-result", "pyfedpriv-about"  # In its state, from the training until the upload.
+_STATISTICS = "pyfedpriv-statistics"  # In its state too, under local-bn.
 _LOG = logging.getLogger("pyfedpriv")
 
 App = Callable[[Message, Context], Message]
-
-
-class _Finder:
-    """Finds the app's model, which a mod is never given: a module that runs, and whose tensors are the message's.
-
-    There may be several, such as a frozen copy beside the one that is trained.
-    """
-
-    def __init__(self, arrays: State) -> None:
-        self._shapes, self._seen = {key: value.shape for key, value in arrays.items()}, set[int]()
-        self.models: list[tuple[nn.Module, dict[str, str]]] = []  # Each with the message's key for each of its names.
-
-    def look(self, module: nn.Module, _: object) -> None:
-        if id(module) not in self._seen:
-            self._seen.add(id(module))
-            own = {name: getattr(value, "shape", None) for name, value in module.state_dict().items()}
-            numbered = {str(place): shape for place, shape in enumerate(own.values())}  # As in a list of arrays.
-            if self._shapes in (own, numbered):
-                self.models.append((module, dict(zip(own, own if own == self._shapes else numbered, strict=True))))
-
-    def parameters(self) -> list[tuple[str, Tensor]]:
-        return [(keys.get(name, ""), value) for model, keys in self.models for name, value in model.named_parameters()]
 
 
 def _own_name(deployment: Deployment, context: Context) -> str:
@@ -72,13 +56,40 @@ def _samples(reply: Message, key: str) -> int:
     return int(counts[0])
 
 
-def _defended(contributor: Contributor, finder: _Finder, before: State, after: State) -> State:
-    if not finder.models:
+def _trained_model(finder: ModelFinder) -> Match:
+    if not finder.matches:
         raise InputError("A defence needs the model, and no module that ran has the arrays. Send a whole state dict.")
-    model, keys = max(finder.models, key=lambda found: sum(value.requires_grad for value in found[0].parameters()))
+    return max(finder.matches, key=lambda match: sum(value.requires_grad for value in match.model.parameters()))
+
+
+def _defended(contributor: Contributor, finder: ModelFinder, before: State, after: State) -> State:
+    model, keys = _trained_model(finder)
     contributor.defence.check(model)
     start, end = ({name: state[key] for name, key in keys.items()} for state in (before, after))
     return {keys[name]: value for name, value in contributor.defended(model, start, end).items()}
+
+
+def _keep_statistics(contributor: Contributor, finder: ModelFinder, trained: State, context: Context) -> None:
+    model, keys = _trained_model(finder)
+    statistics = Payload(model, contributor.defence).statistics
+    context.state[_STATISTICS] = ArrayRecord({keys[name]: trained[keys[name]] for name in statistics})
+
+
+def _restore_statistics(message: Message, context: Context) -> None:
+    """Give the app its own statistics in place of the server's, which under local-bn never move."""
+    if _STATISTICS in context.state:
+        kept = dict(context.state[_STATISTICS])
+        for key, arrays in list(message.content.array_records.items()):
+            if all(name in arrays and arrays[name].shape == array.shape for name, array in kept.items()):
+                message.content[key] = ArrayRecord(dict(arrays) | kept)
+
+
+def _start(order: dict[str, Any], message: Message, before: State, guidance: State | None) -> Start:
+    """It covers all that the server sent, since a rate of nearly 0 for all nodes but one would single that one out."""
+    records = *message.content.config_records.items(), *message.content.metric_records.items()
+    settings = sorted((key, sorted(record.items())) for key, record in records)
+    sent = order, message.metadata.message_type, settings, list(before), state_digest(guidance or {})
+    return Start(digest(order["training"]), order["round"], state_digest(before), digest(*sent))
 
 
 def _said(message: Message, **answer: Any) -> Message:
@@ -89,35 +100,38 @@ def _train(contributor: Contributor, order: dict[str, Any], message: Message, co
     """Let the app train, and keep its result here. Of its reply, only the number of samples goes back."""
     guidance = message.content[GUIDANCE].to_torch_state_dict() if GUIDANCE in message.content else None
     message.content = RecordDict({k: record for k, record in message.content.items() if k not in (ORDER, GUIDANCE)})
-    finder = _Finder(before := _weights(message.content, "The server's message"))
-    looking = register_module_forward_pre_hook(finder.look) if guidance or contributor.defence else nullcontext()
+    finder = ModelFinder(before := _weights(message.content, "The server's message"))
+    start = _start(order, message, before, guidance)
+    _restore_statistics(message, context)
+    looking = finder.looking() if guidance or contributor.defence else nullcontext()
     with looking, steering(finder.parameters, guidance, "The app"):
         reply = app(message, context)
         if reply.has_error():
             raise ComputationError(f"The app answered with an error: {reply.error.reason}")
     result, samples = _weights(reply.content, "The app's reply"), _samples(reply, order["weight"])
     check_shapes(result, before, "The app's reply", "the server's message")
-    if contributor.defence:
-        result = _defended(contributor, finder, before, result)
     try:
-        if not order["round"]:
-            result = own_guidance(before, result, order["explored"])
-        contributor.mark(result)
+        defend = partial(_defended, contributor, finder, before)
+        contribution = contributor.contribution(start, before, result, defend, order.get("explored", ()))
     except ComputationError as error:  # Flower would send its text, which tells of the update, to the server.
         _LOG.error("%s", error)
         return Message(Error(0, "Training diverged. The node's own log says where."), reply_to=message)
-    context.state[_RESULT] = ArrayRecord(result)
-    context.state[_ABOUT] = ConfigRecord({"id": order["id"], "samples": samples})
-    return _said(message, samples=samples)
+    if contributor.defence.keeps_statistics and start.round:
+        _keep_statistics(contributor, finder, result, context)
+    # NumPy has no bfloat16. A tensor that is still that narrow has not moved, and float32 holds it exactly.
+    values = {k: v.float() if v.dtype == torch.bfloat16 else v for k, v in contribution.values.items()}
+    about = {"start": start, "moved": contribution.moved, "mark": contribution.mark, "samples": samples}
+    context.state[_RESULT], context.state[_ABOUT] = ArrayRecord(values), ConfigRecord({"json": json.dumps(about)})
+    return _said(message, samples=samples, moved=contribution.moved)
 
 
 def _upload(contributor: Contributor, order: dict[str, Any], message: Message, context: Context) -> Message:
-    if _ABOUT not in context.state or context.state[_ABOUT]["id"] != order["id"]:
+    about = json.loads(context.state[_ABOUT]["json"]) if _ABOUT in context.state else None
+    if not about or (start := Start(*about["start"]))[:2] != (digest(order["training"]), order["round"]):
         return _said(message, failed="it no longer holds its result of this round")
+    result = Contribution(context.state[_RESULT].to_torch_state_dict(), start, about["moved"], about["mark"])
     try:
-        contributor.upload(
-            context.state[_RESULT].to_torch_state_dict(), context.state[_ABOUT]["samples"], order, lambda: None
-        )
+        contributor.upload(result, about["samples"], order, lambda: None)
     except ConnectionError as error:
         return _said(message, failed=str(error))
     return _said(message)
@@ -126,6 +140,7 @@ def _upload(contributor: Contributor, order: dict[str, Any], message: Message, c
 def answer(config: Path, message: Message, context: Context, app: App) -> Message:
     """No reply that leaves here holds an array, whatever the server asks."""
     if message.metadata.message_type.partition(".")[0] != "train":
+        _restore_statistics(message, context)
         reply = app(message, context)
         if not reply.has_error() and reply.content.array_records:
             raise InputError(

@@ -4,8 +4,9 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -13,6 +14,7 @@ from flwr.serverapp.strategy import Strategy
 
 from ..core.errors import ComputationError, InputError
 from ..core.update import State, rounded_like
+from ..federated.averaging import check_averageable
 from ..federated.guidance import normalised
 from ..mpc.vectors import VectorLayout
 from .config import COORDINATOR, Deployment
@@ -20,7 +22,7 @@ from .flower import GUIDANCE, ORDER
 from .messages import VERSION
 from .network import tls_context
 from .openings import Openings
-from .rounds import Answer, Rounds, round_name
+from .rounds import Answer, Order, Rounds, round_name
 
 # Given only the mean, these would run without the protection or the weighting that they promise.
 _NEED_UPDATES = ("Bulyan", "DifferentialPrivacy", "FedMedian", "FedTrimmedAvg", "FedXgb", "MultiKrum", "QFedAvg")
@@ -46,23 +48,33 @@ def _answers(replies: Iterable[Message]) -> tuple[dict[int, dict[str, Any]], str
     return answers, failure
 
 
+class _Trained(NamedTuple):
+    """A node that has trained in this round."""
+
+    sent: Message
+    samples: int
+    moved: str
+
+
 class _Nodes:
     """The nodes that have trained in a round, as `Rounds` asks them. Each holds its result, so none needs a mark."""
 
-    def __init__(self, grid: Grid, timeout: float, key: str, trained: dict[str, tuple[Message, int]]) -> None:
-        self._grid, self._timeout, self._key, self._trained = grid, timeout, key, trained
+    def __init__(self, grid: Grid, timeout: float, training: str, trained: dict[str, _Trained]) -> None:
+        self._grid, self._timeout, self._training, self._trained = grid, timeout, training, trained
 
     def present(self) -> dict[str, int]:
-        online = set(self._grid.get_node_ids())
-        return {name: n for name, (sent, n) in sorted(self._trained.items()) if sent.metadata.dst_node_id in online}
+        online, nodes = set(self._grid.get_node_ids()), sorted(self._trained.items())
+        return {name: node.samples for name, node in nodes if node.sent.metadata.dst_node_id in online}
 
-    def ask(self, names: Collection[str], order: dict[str, int] | None) -> dict[str, Answer]:
+    def ask(self, names: Collection[str], order: Order | None) -> dict[str, Answer]:
+        trained = self._trained
         if order is None:
-            return dict.fromkeys(names, Answer("", None))
-        asked = {name: _ordered(self._trained[name][0], {}, do="upload", id=self._key, **order) for name in names}
-        nodes = {message.metadata.dst_node_id: name for name, message in asked.items()}
-        answers, _ = _answers(self._grid.send_and_receive(list(asked.values()), timeout=self._timeout))
-        return {nodes[node]: Answer("", answer.get("failed")) for node, answer in answers.items()}
+            return {name: Answer(moved=trained[name].moved) for name in names}
+        asked = [_ordered(trained[name].sent, {}, do="upload", training=self._training, **order) for name in names]
+        nodes = {trained[name].sent.metadata.dst_node_id: name for name in names}
+        answers, _ = _answers(self._grid.send_and_receive(asked, timeout=self._timeout))
+        failures = {nodes[node]: answer.get("failed") for node, answer in answers.items()}
+        return {name: Answer(moved=trained[name].moved, failed=failed) for name, failed in failures.items()}
 
 
 class SecureStrategy(Strategy):
@@ -80,6 +92,7 @@ class SecureStrategy(Strategy):
         own = deployment.credentials(COORDINATOR)
         tls_context(own, [own], server=False)  # It refuses a key that is missing or wrong.
         self._inner, self._deployment = strategy, deployment
+        self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
         self._weight = getattr(strategy, "weighted_by_key", "num-examples")
         self._names: dict[int, str] = {}  # Of the nodes whose mod has answered.
         self._guidance: State | None = None
@@ -87,7 +100,9 @@ class SecureStrategy(Strategy):
         self._rounds: Rounds | None = None
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *arguments: Any, **named: Any) -> Any:
-        deployment, longest = self._deployment, VectorLayout(initial_arrays.to_torch_state_dict()).length
+        check_averageable(first := initial_arrays.to_torch_state_dict(), secure=True)
+        self._counters = {name: value for name, value in first.items() if not value.is_floating_point()}
+        deployment, longest = self._deployment, VectorLayout(first).length
         self._grid, self._run, self._guidance = grid, secrets.token_hex(8), None
         rounds = self._rounds = Rounds(deployment, Openings(None), longest, _LOG.warning)
         for warning in deployment.secure.warnings(deployment.secure.min_clients):
@@ -96,21 +111,36 @@ class SecureStrategy(Strategy):
         while len(list(grid.get_node_ids())) < len(deployment.clients) and time.monotonic() < end:
             time.sleep(0.5)
         try:
-            return super().start(grid, initial_arrays, *arguments, **named)
+            with self._standing_in():
+                return self._inner.start(grid, initial_arrays, *arguments, **named)
         finally:
             rounds.finish()
             rounds.hang_up()
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """The app's strategy runs its own `start`, which it may have overridden. Meanwhile it trains through us."""
+        attributes = vars(self._inner)
+        ours = {"configure_train": self.configure_train, "aggregate_train": self.aggregate_train}
+        replaced = {name: attributes[name] for name in ours if name in attributes}
+        attributes.update(ours)
+        try:
+            yield
+        finally:
+            for name in ours:
+                del attributes[name]
+            attributes.update(replaced)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         if self._rounds is None:
             raise InputError("Run the strategy that flower_strategy returns by its own start(), and do not wrap it.")
-        self._sent = list(self._inner.configure_train(server_round, arrays, config, grid))
+        self._sent = list(self._configure(server_round, arrays, config, grid))
         if not self._sent:
             return []
         self._greet(server_round)
-        self._like = arrays.to_torch_state_dict()
+        self._like = next(iter(self._sent[0].content.array_records.values()), arrays).to_torch_state_dict()
         if self._deployment.fleet.algorithm == "ppflex" and self._guidance is None:
             # The server cannot tell parameters from buffers, so both get factors, and the nodes use the parameters'.
             like = {name: value for name, value in self._like.items() if value.is_floating_point() and value.numel()}
@@ -120,12 +150,12 @@ class SecureStrategy(Strategy):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
         if not self._sent:
-            return self._inner.aggregate_train(server_round, [])
+            return self._aggregate(server_round, [])
         mean, samples = self._mean(server_round, replies := list(replies), self._like)
         reply = next(reply for reply in replies if not reply.has_error())
         key = next(iter(self._sent[0].content.array_records))
         reply.content = RecordDict({key: ArrayRecord(mean), "metrics": MetricRecord({self._weight: samples})})
-        return self._inner.aggregate_train(server_round, [reply])
+        return self._aggregate(server_round, [reply])
 
     def configure_evaluate(self, *arguments: Any, **named: Any) -> Iterable[Message]:
         return self._inner.configure_evaluate(*arguments, **named)
@@ -161,7 +191,7 @@ class SecureStrategy(Strategy):
 
     def _orders(self, round: int, **more: Any) -> list[Message]:
         guidance = {GUIDANCE: ArrayRecord(self._guidance)} if self._guidance else {}
-        order = {"do": "train", "round": round, "id": f"{self._run} {round}", "weight": self._weight} | more
+        order = {"do": "train", "round": round, "training": self._run, "weight": self._weight} | more
         return [_ordered(sent, dict(sent.content) | guidance, **order) for sent in self._sent]
 
     def _mean(self, round: int, replies: Iterable[Message], like: State) -> tuple[State, int]:
@@ -169,7 +199,14 @@ class SecureStrategy(Strategy):
         assert self._rounds
         (answers, failure), key, layout = _answers(replies), f"{self._run} {round}", VectorLayout(like)
         sent = {message.metadata.dst_node_id: message for message in self._sent}
-        trained = {self._names[node]: (sent[node], answer["samples"]) for node, answer in answers.items()}
+        trained = {
+            self._names[node]: _Trained(sent[node], answer["samples"], answer["moved"])
+            for node, answer in answers.items()
+        }
         self._require_enough(round, len(trained), "trained", failure)
-        total, names = self._rounds.mean(_Nodes(self._grid, self._timeout(), key, trained), round, key, layout.length)
-        return rounded_like(layout.decode(total), like), sum(trained[name][1] for name in names)
+        opened = self._rounds.mean(_Nodes(self._grid, self._timeout(), self._run, trained), round, key, layout)
+        # Counters stay whole, although Flower's strategies turn them into floats.
+        mean = rounded_like(layout.decode(opened.total), like | self._counters)
+        if round:
+            mean |= {name: like[name] for name, flag in zip(layout.names, opened.moved, strict=True) if flag == "0"}
+        return mean, sum(trained[name].samples for name in opened.clients)

@@ -9,6 +9,7 @@ from ..core.progress import Log
 from .config import COORDINATOR, Deployment
 from .messages import VERSION, MessageSocket
 from .network import explain, holders, keep_alive, tls_context
+from .statements import Start
 
 
 @dataclass(eq=False)
@@ -17,8 +18,8 @@ class Member:
     messages: MessageSocket
     samples: int
     process: str
-    guided: bool = False
-    """Whether it has been sent the guidance on this connection."""
+    holds: Start | None = None
+    """The position that it has reached on this connection."""
 
 
 class Lobby:

@@ -12,8 +12,9 @@ import torch
 
 from ..core import limits
 from ..core.update import State
+from ..defences.randomness import tensor_bytes
 
-VERSION = 2
+VERSION = 3
 _LENGTHS = struct.Struct("<QQ")
 _LONGEST_HEADER = 2**22
 LONGEST_BODY = 32 * limits.SHARED_VALUES
@@ -24,7 +25,7 @@ def packed(message: dict[str, Any], state: State) -> tuple[dict[str, Any], bytes
     """The message with a list of the tensors, and their bytes."""
     listed, parts, start = {}, [], 0
     for name, value in state.items():
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        data = tensor_bytes(value)
         listed[name] = str(value.dtype).removeprefix("torch."), list(value.shape), start
         parts += [data, padding := memoryview(bytes(-len(data) % _ALIGNMENT))]
         start += len(data) + len(padding)

@@ -1,8 +1,8 @@
-"""Whose inputs each mean was opened over.
+"""The coordinator's record of whose inputs each mean was opened over.
 
-Two means from the same weights that differ by a client give that client's update away. So a round's inputs are written
-down before the parties are asked to open it, and from then on it can be repeated only with exactly those. That holds
-for a new training in the same folder too.
+Two means from the same weights that differ by a client give that client's update away, and the servers refuse the
+second (`ledger.py`). So the coordinator writes a round's inputs down before it has them opened, and repeats that round
+only once exactly those are back.
 """
 
 from collections.abc import Collection, Mapping

@@ -13,9 +13,11 @@ from ..core.progress import Log
 from ..core.update import listing
 from ..mpc.spdz.program import Program
 from ..mpc.spdz.session import Controller, linked
+from ..mpc.vectors import VectorLayout
 from .config import COORDINATOR, Deployment
 from .network import route_to_servers
 from .openings import Openings
+from .statements import Refusal, moved_by, to_withhold
 
 _TURNS = 2  # A failed upload may be a server's fault. After a second, the round goes on without that client.
 _PAUSE = 1.0
@@ -26,10 +28,25 @@ def round_name(round: int) -> str:
 
 
 class Answer(NamedTuple):
-    mark: str
+    mark: str = ""
     """A keyed hash of the client's result."""
-    failed: str | None
-    """Why its upload failed, if it did."""
+    moved: str = ""
+    """The tensors that its training changed, as in `statements.py`."""
+    failed: str | None = None
+    """Why it could not upload, if it could not."""
+
+
+class Mean(NamedTuple):
+    total: np.ndarray
+    """The mean, still encoded."""
+    clients: list[str]
+    moved: str
+    """The tensors that take it. The others keep their values."""
+    withheld: list[str]
+    """The names of those that too few clients trained."""
+
+
+Order = dict[str, int | str]
 
 
 class Clients(Protocol):
@@ -38,7 +55,7 @@ class Clients(Protocol):
     def present(self) -> dict[str, int]:
         """The samples of each client that can be asked now, in the roster's order."""
 
-    def ask(self, names: Collection[str], order: dict[str, int] | None) -> dict[str, Answer]:
+    def ask(self, names: Collection[str], order: Order | None) -> dict[str, Answer]:
         """Have them train, unless they have, and with an `order` upload. Those that are lost give no answer."""
 
 
@@ -52,13 +69,13 @@ class Rounds:
         self._stack = ExitStack()
         self._controller: Controller | None = None
 
-    def mean(self, clients: Clients, round: int, key: str, length: int) -> tuple[np.ndarray, list[str]]:
-        """The encoded mean of the clients' results, and who they were. The `key` is a digest of what they were sent."""
+    def mean(self, clients: Clients, round: int, key: str, layout: VectorLayout) -> Mean:
+        """The mean of the clients' results. The `key` is a digest of what they were sent."""
         name, failures = round_name(round), Counter[str]()
         end, causes = 0.0, set[str]()
         while True:
             try:
-                return self._attempt(clients, round, key, length, failures)
+                return self._attempt(clients, round, key, layout, failures)
             except ConnectionError as error:
                 if str(error) not in causes:  # Patience is for one fault that lasts, and not for several that pass.
                     causes.add(str(error))
@@ -70,10 +87,8 @@ class Rounds:
                     ) from error
                 time.sleep(_PAUSE)
 
-    def _attempt(
-        self, clients: Clients, round: int, key: str, length: int, failures: Counter[str]
-    ) -> tuple[np.ndarray, list[str]]:
-        controller, pooled = self._connected(), self._program.pooled
+    def _attempt(self, clients: Clients, round: int, key: str, layout: VectorLayout, failures: Counter[str]) -> Mean:
+        controller, fewest = self._connected(), self._deployment.secure.min_clients
         try:
             samples = self._enough(key, {name: n for name, n in clients.present().items() if failures[name] < _TURNS})
         except ConnectionError:
@@ -83,28 +98,61 @@ class Rounds:
         def marks() -> dict[str, str]:
             return {name: f"{count} {answers[name].mark}" for name, count in samples.items()}
 
+        def scarce() -> str:
+            return to_withhold([answer.moved for answer in answers.values()], fewest)
+
         # A party waits only a minute for an invited client, and a repeat must not begin with other results.
-        if not pooled or key in self._openings:
+        withheld = "0" * len(layout.names)
+        if not self._program.pooled or key in self._openings:
             answers = clients.ask(samples, None)
+            if any(answer.failed for answer in answers.values()):
+                self.hang_up()  # A server may be down, and the clients are not asked again until it is back.
+                _require_all(answers, answers, failures)
             samples = self._enough(key, {name: count for name, count in samples.items() if name in answers})
             self._openings.check(key, marks())
-        order = {"round": round, "longest": self._longest, "clients": len(samples), "samples": sum(samples.values())}
+            withheld = scarce()
+        order: Order = {"round": round, "longest": self._longest}
+        order |= {"clients": len(samples), "samples": sum(samples.values())}
         try:
-            if pooled:
-                answers = _uploaded(clients, samples, order | {"ticket": controller.pool(length)}, failures)
-            else:
-                for name in samples:
-                    ticket = controller.invite(self._deployment.number(name), length)
-                    answers |= _uploaded(clients, [name], order | {"ticket": ticket}, failures)
-                    controller.confirm()
+            answers = self._gather(clients, samples, order | {"withheld": withheld}, layout.length, failures)
+            if withheld != scarce():  # Clients upload as soon as they have trained, so that shows only now.
+                withheld = scarce()
+                answers = self._gather(clients, samples, order | {"withheld": withheld}, layout.length, failures)
+            self._openings.check(key, marks())
+            if refusal := controller.close(len(samples)):
+                self.hang_up()
+                cause = list(Refusal)[refusal - 1].value
+                raise ComputationError(f"{round_name(round)} failed. The servers refuse to open its mean: {cause}.")
             self._openings.record(key, marks())
             try:
-                return controller.open(length, len(samples)), list(samples)
+                total = controller.open(layout.length)
             except ConnectionError as error:
                 raise ConnectionError(f"{error} at the opening, so a party died or found a changed share") from error
         except ConnectionError:
             self.hang_up()  # The servers then drop their parties, and with them the half-made sum.
             raise
+        names = [name for name, flag in zip(layout.names, withheld, strict=True) if flag == "1"]
+        if names:
+            self._log(
+                f"{round_name(round)}: fewer than {fewest} clients changed {listing(names)}, so a mean would show "
+                "their updates. That was not opened, and stays as it was. Train the same layers on all clients."
+            )
+        moved = moved_by([answer.moved for answer in answers.values()], fewest, len(answers))
+        return Mean(total, list(samples), moved, names)
+
+    def _gather(
+        self, clients: Clients, names: Collection[str], order: Order, length: int, failures: Counter[str]
+    ) -> dict[str, Answer]:
+        """Have all these clients upload to one sum."""
+        controller = self._connected()
+        if self._program.pooled:
+            return _require_all(names, clients.ask(names, order | {"ticket": controller.pool(length)}), failures)
+        answers: dict[str, Answer] = {}
+        for name in names:
+            ticket = controller.invite(self._deployment.number(name), length)
+            answers |= _require_all([name], clients.ask([name], order | {"ticket": ticket}), failures)
+            controller.confirm()
+        return answers
 
     def _connected(self) -> Controller:
         if self._controller is None:
@@ -130,11 +178,8 @@ class Rounds:
                 self._controller.stop()
 
 
-def _uploaded(
-    clients: Clients, names: Collection[str], order: dict[str, int], failures: Counter[str]
-) -> dict[str, Answer]:
+def _require_all(names: Collection[str], answers: dict[str, Answer], failures: Counter[str]) -> dict[str, Answer]:
     """Everyone's answer. One that is missing or failed spoils the sum, since each weighed its values among all."""
-    answers = clients.ask(names, order)
     lost, failed = [name for name in names if name not in answers], [k for k, v in answers.items() if v.failed]
     failures.update(lost + failed)
     if lost:

@@ -2,7 +2,8 @@
 
 The gate greets visitors as a party would, but insists on their certificates. A party lives as long as the
 coordinator's connection, so all three start afresh whenever the coordinator calls again. Clients that make their own
-shares upload them to the gate's pool, and those that need masks are put through to the party.
+shares upload them to the gate's pool, and those that need masks are put through to the party. Either way the
+server's ledger decides whether a sum is opened, and tells any client which means were.
 """
 
 import asyncio
@@ -22,8 +23,10 @@ from ..mpc.spdz.workspace import Workspace
 from ..settings import Secure
 from . import streams
 from .config import COORDINATOR, SERVERS, Deployment
+from .keeper import Keeper
+from .ledger import Ledger
 from .network import dial_server, explain, holders, keep_alive, tls_context
-from .pool import Pool
+from .statements import Start, Statement, as_words
 from .streams import Streams
 
 _FAILURES = (OSError, EOFError, InputError, ComputationError)
@@ -35,7 +38,7 @@ class _Life:
     """One life of the party, from the coordinator's call until it hangs up."""
 
     parties: Parties | None = None
-    pool: Pool | None = None
+    keeper: Keeper | None = None
     started: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -53,6 +56,7 @@ class Server:
         self._workspace, self._log = workspace, log
         # The name that each visitor gives before TLS. A party calls those with lower numbers.
         self._visitors = {str(at): name for at, name in enumerate((COORDINATOR, *deployment.clients))}
+        self._visitors |= {str(-deployment.number(name)): name for name in deployment.clients}  # It only asks.
         self._visitors |= {f"P{peer}": SERVERS[peer] for peer in range(number + 1, len(SERVERS))}
         own, members = deployment.credentials(SERVERS[number]), list(map(deployment.credentials, deployment.names()))
         self._holders = holders(members)
@@ -64,6 +68,7 @@ class Server:
             workspace.trust(deployment.credentials(name).certificate)
         for suffix, path in (("pem", own.certificate), ("key", own.key)):
             (workspace.keys / f"P{number}.{suffix}").symlink_to(path.absolute())
+        self._ledger = Ledger(deployment.ledgers / SERVERS[number], settings.min_clients)
         self._life, self._hosting = _Life(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -80,8 +85,8 @@ class Server:
             try:
                 async with asyncio.timeout(self._settings.timeout):
                     label = await streams.read_label(keep_alive(connection))
-                    pooled = self._pooled and self._visitors.get(label) in self._deployment.clients
-                    outside = None if pooled else await self._admit(label, connection, stack)
+                    uploading = label.isdecimal() and self._visitors.get(label) in self._deployment.clients
+                    outside = None if uploading and self._pooled else await self._admit(label, connection, stack)
                 if outside is None:
                     with connection:
                         return await streams.in_thread(self._threads, connection, partial(self._take, label))
@@ -91,11 +96,29 @@ class Server:
             try:
                 if label == "0":
                     await self._host(outside, stack)
+                elif label.startswith("-"):
+                    await self._give_receipt(outside)
                 else:
-                    self._life.join()
-                    await streams.relay(outside, await self._enter(self._life, label, stack))
+                    (life := self._life).join()
+                    if uploading:
+                        await self._hear(life, self._visitors[label], outside)
+                    await streams.relay(outside, await self._enter(life, label, stack))
             except _FAILURES as error:
                 self._log(f"Lost {self._visitors[label]}: {explain(error).rstrip('.')}.")
+
+    async def _give_receipt(self, client: Streams) -> None:
+        async with asyncio.timeout(self._settings.timeout):
+            start = Start.parse(await streams.read_message(client[0]))
+            words = as_words(await asyncio.to_thread(self._ledger.receipts, start))
+            client[1].write(streams.frame(len(words)) + streams.frame(*words))
+            await client[1].drain()
+
+    async def _hear(self, life: _Life, name: str, client: Streams) -> None:
+        async with asyncio.timeout(self._settings.timeout):
+            statement = Statement.parse(await streams.read_message(client[0]))
+        if not life.keeper:
+            raise ConnectionError("no round is under way")
+        life.keeper.hear(name, statement)
 
     def _take(self, label: str, descriptor: int) -> None:
         """Admit a client, and add its upload to the pool. The compiled core does both, in a thread of its own."""
@@ -106,9 +129,9 @@ class Server:
         except ConnectionError as error:
             raise ConnectionError(f"it calls as {name}, but {error}") from error
         try:
-            if not (pool := self._life.pool):
+            if not (keeper := self._life.keeper) or not keeper.pool:
                 raise ConnectionError("no round is under way")
-            pool.take(name, intake)
+            keeper.pool.take(name, intake)
         except ConnectionError as error:
             self._log(f"Lost {name}: {error}.")
 
@@ -132,7 +155,7 @@ class Server:
         async with self._hosting:
             (length,) = await streams.read_numbers(coordinator[0], 1)
             program = Program.deployed(self._settings, length)
-            life.pool = Pool(program) if program.pooled else None
+            keeper = life.keeper = Keeper(program, self._ledger, self._deployment.clients, self._log)
             coordinator[1].write(streams.frame(*program.greeting().values()))
             await asyncio.to_thread(self._workspace.compile, program)
             parties = life.parties = Parties(self._workspace, program, [self._number], self._settings.isolate)
@@ -142,13 +165,14 @@ class Server:
                 life.started.set()
                 inside = await self._enter(life, "0", stack)
                 self._log(f"The party is running, for {length:,} values.")
-                await streams.relay(coordinator, inside, life.pool.obey(coordinator, inside[1]) if life.pool else None)
+                await streams.until_first(keeper.obey(coordinator, inside[1]), keeper.report(inside[0], coordinator[1]))
             finally:
                 life.started.clear()
-                life.pool = None
+                life.keeper = None
                 try:
                     await asyncio.to_thread(parties.stop)
                 finally:
+                    parties.stop()  # If this task was cancelled meanwhile, the thread may not have begun.
                     for task in life.tasks - {asyncio.current_task()}:
                         task.cancel()
                     cause = parties.cause()

@@ -7,6 +7,9 @@ import struct
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from .statements import from_words, word_count
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _BUFFER = 2**18
@@ -23,6 +26,16 @@ async def read_numbers(reader: asyncio.StreamReader, count: int) -> list[int]:
     if size != 8 * count:
         raise ConnectionError("it sent a frame of another size")
     return numbers
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes:
+    """A frame of any size, from our own party."""
+    return await reader.readexactly(int.from_bytes(await reader.readexactly(4), "little"))
+
+
+async def read_message(reader: asyncio.StreamReader) -> Any:
+    """JSON, as `as_words` has it."""
+    return from_words(await read_numbers(reader, word_count(await read_numbers(reader, 1))))
 
 
 async def accept_forever(
@@ -106,9 +119,14 @@ async def _pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             await writer.drain()
 
 
-async def relay(one: Streams, other: Streams, forwards: Coroutine[None, None, None] | None = None) -> None:
-    """Copy bytes both ways, until either side closes. `forwards` takes the place of the copy from `one`."""
-    pipes = [asyncio.create_task(forwards or _pipe(one[0], other[1])), asyncio.create_task(_pipe(other[0], one[1]))]
+async def relay(one: Streams, other: Streams) -> None:
+    """Copy bytes both ways, until either side closes."""
+    await until_first(_pipe(one[0], other[1]), _pipe(other[0], one[1]))
+
+
+async def until_first(*work: Coroutine[None, None, None]) -> None:
+    """Run them side by side, until one ends."""
+    pipes = list(map(asyncio.create_task, work))
     try:
         done, _ = await asyncio.wait(pipes, return_when=asyncio.FIRST_COMPLETED)
         for pipe in done:

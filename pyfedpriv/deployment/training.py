@@ -6,20 +6,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from ..core.errors import InputError
+from ..core.seeds import global_streams
 from ..core.task import Task
 from ..data.candidates import highest_label
 from ..data.folders import read_labelled
 from ..data.holdings import read_holding
 from ..data.labelled import Split
+from ..federated.averaging import check_averageable
 from ..federated.classification import as_client, checked_classifier
 from ..federated.local import Client
 from ..federated.loop import Federation
 from ..federated.workloads import checked_segmenter, holder, with_recipe
-from ..models import load_model
+from ..models import build_classifier, load_model
 from ..models.checking import check_parts
-from ..mpc.vectors import VectorLayout
 from .config import Deployment
 
 
@@ -30,6 +32,16 @@ def read_images(deployment: Deployment, path: Path, test: bool = False) -> Split
     return dataclasses.replace(split, images=np.repeat(split.images, 3 // split.images.shape[3], 3))
 
 
+def first_model(deployment: Deployment, seed: int) -> nn.Module:
+    """The file's model, with the weights that follow from the seed on any host."""
+    if deployment.model:
+        with global_streams(seed, "weights"):
+            return load_model(deployment.model, seed)
+    if not deployment.classes:
+        raise InputError("The file does not give classes, as a classifier needs. Give them, or your own --model.")
+    return build_classifier(3, len(deployment.classes), seed)
+
+
 def prepare(
     deployment: Deployment, data: Path | None, seed: int, device: torch.device, *, scoring: bool = False
 ) -> tuple[Task, Client | None]:
@@ -37,17 +49,16 @@ def prepare(
 
     With classes, the model is a classifier. Without, it is a segmenter, or of any kind if it is never run here.
     """
-    size, model = deployment.fleet.size, load_model(deployment.model, seed) if deployment.model else None
+    size, model = deployment.fleet.size, first_model(deployment, seed)
+    check_parts(model)
+    check_averageable(model.state_dict(), secure=True)
     interface = dataclasses.replace(deployment.interface, train=None) if scoring else deployment.interface
     assert size
     if deployment.classes:
         examples = as_client(read_images(deployment, data, test=scoring), device) if data else None
         task = checked_classifier((3, size, size), len(deployment.classes), model, seed, device)
         return with_recipe(task, interface.train), examples
-    if model is None:
-        raise InputError("The file does not give classes, as a classifier needs. Give them, or your own --model.")
     if data is None:
-        check_parts(model)
         return Task(model.to(device), ()), None
     holding = read_holding(data, size)
     holding = dataclasses.replace(holding, examples=holding.examples.resized(size))
@@ -60,13 +71,3 @@ def build_federation(deployment: Deployment, task: Task, clients: Sequence[Clien
     fleet = deployment.fleet
     training = fleet.training(guided=fleet.algorithm == "ppflex")
     return Federation(task, clients, training, seed, server_momentum=fleet.server_momentum, rate_decay=fleet.rate_decay)
-
-
-def explored(federation: Federation) -> list[str]:
-    """The tensors that the guidance has factors for."""
-    return [name for name, value in federation.task.model.named_parameters() if value.requires_grad]
-
-
-def layout_of(federation: Federation, round: int) -> VectorLayout:
-    """Where a round's tensors lie in the shared vector: a whole state, or in round 0 the trained parameters."""
-    return VectorLayout(federation.state if round else {name: federation.state[name] for name in explored(federation)})

@@ -1,4 +1,4 @@
-"""FedLEx: its guidance, and the schedule that training, the label experiment and a deployment all follow.
+"""FedLEx: its guidance, and the schedule that training and the label experiment both follow.
 
 Clients first explore: each trains for a while, and its matrix is the square of how far each parameter moved. The
 matrices are combined into the guidance, a factor in 0..1 for each parameter that multiplies every later local step.
@@ -18,23 +18,16 @@ from .loop import Federation
 Fetch = Callable[[], State]  # Gets the mean of what the clients give in the federation's present round.
 
 
-def schedule(
-    federation: Federation, rounds: int, guide: Fetch | None, refresh: bool = False, mean: Fetch | None = None
-) -> Iterator[int]:
+def schedule(federation: Federation, rounds: int, guide: Fetch | None, refresh: bool = False) -> Iterator[int]:
     """Train up to round `rounds`. It yields 0 after each new guidance, and each round's number after that round.
 
     `guide` gives the guidance: once, or with `refresh` before each round but the first. Without it, this is FedAvg.
-    `mean` gives a round's mean over clients on other hosts. Without it, the federation trains its own.
     """
     while federation.round < rounds:
         if guide and (federation.round > 0 if refresh else federation.guidance is None):
             federation.guidance = guide()
             yield 0
-        if mean:
-            federation.round += 1
-            federation.accept(mean())
-        else:
-            federation.step()
+        federation.step()
         yield federation.round
 
 

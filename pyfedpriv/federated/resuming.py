@@ -18,20 +18,28 @@ PROGRESS = "progress.safetensors"
 _PARTS = ("state", "velocity", "guidance")
 
 
-def packed(federation: Federation, parts: tuple[str, ...] = _PARTS) -> dict[str, torch.Tensor]:
+def _packed(federation: Federation) -> dict[str, torch.Tensor]:
     """The federation's weights, momentum and guidance under one set of names, as `restore` takes them."""
-    states = {part: getattr(federation, part) or {} for part in parts}
+    states = {part: getattr(federation, part) or {} for part in _PARTS}
     tensors = {f"{part}/{name}": v.cpu().contiguous() for part, state in states.items() for name, v in state.items()}
     first = {value.data_ptr(): key for key, value in tensors.items()}  # safetensors refuses tied tensors.
     return {key: value if first[value.data_ptr()] == key else value.clone() for key, value in tensors.items()}
 
 
 def save_progress(
-    path: Path, federation: Federation, identity: dict[str, Any], curve: list[Any], *, durable: bool = False
+    path: Path,
+    federation: Federation,
+    identity: dict[str, Any],
+    curve: list[Any],
+    *,
+    durable: bool = False,
+    notes: dict[str, Any] | None = None,
+    tensors: dict[str, torch.Tensor] | None = None,
 ) -> None:
-    record = {"format": FORMAT, "identity": identity, "round": federation.round, "curve": curve}
-    record["release"] = release()
-    write_whole(path, safetensors.torch.save(packed(federation), {"progress": json.dumps(record)}), durable=durable)
+    """`notes` and further `tensors` come back from `read_progress` with the federation's."""
+    record = {"format": FORMAT, "identity": identity, "round": federation.round, "curve": curve, "release": release()}
+    metadata = {"progress": json.dumps(record | (notes or {}))}
+    write_whole(path, safetensors.torch.save(_packed(federation) | (tensors or {}), metadata), durable=durable)
 
 
 def read_progress(path: Path, identity: dict[str, Any], rounds: int) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

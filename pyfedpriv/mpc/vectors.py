@@ -25,7 +25,8 @@ class VectorLayout:
     def __init__(self, like: State) -> None:
         self._forms = {name: (value.shape, value.device) for name, value in like.items()}
         self._places, self.length = {}, 0
-        for name in sorted(like):
+        self.names = sorted(like)
+        for name in self.names:
             self._places[name] = slice(self.length, self.length + like[name].numel())
             self.length += like[name].numel()
 
@@ -47,8 +48,12 @@ class VectorLayout:
         if filled:
             yield piece[:filled]
 
+    def decoded(self, vector: np.ndarray) -> Iterator[tuple[str, torch.Tensor]]:
+        """One tensor at a time, in float64 and in the order of `names`."""
+        for name, place in self._places.items():
+            shape, device = self._forms[name]
+            yield name, torch.from_numpy(decode(vector[place])).reshape(shape).to(device)
+
     def decode(self, vector: np.ndarray) -> State:
-        return {
-            name: torch.from_numpy(decode(vector[self._places[name]])).reshape(shape).to(device)
-            for name, (shape, device) in self._forms.items()
-        }
+        tensors = dict(self.decoded(vector))
+        return {name: tensors[name] for name in self._forms}

@@ -24,10 +24,10 @@ class Hosts:
         if not Path("certificates").exists():
             self._cli("mpc", "certificates", "fleet.toml")
 
-    def start(self, role, *words):
+    def start(self, role, *words, config="fleet.toml"):
         environment = {name: os.environ[name] for name in ("MP_SPDZ_HOME", "TMPDIR")}
         log = Path(f"{role}-{len(self.roles)}.log").absolute()
-        self.roles.append(Role([role, Path("fleet.toml").absolute(), *words], log, environment))
+        self.roles.append(Role([role, Path(config).absolute(), *words], log, environment))
         return self.roles[-1]
 
     def serve(self, **settings):

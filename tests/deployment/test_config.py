@@ -55,6 +55,8 @@ def test_a_file_from_windows_reads_the_same(cli):
         ({"min_clients": 1}, "at least 2"),
         ({"protocol": '"spdz2k"', "inputs": '"shares"'}, "cannot take shares"),
         ({"algorithm": '"fedlex"'}, "algorithm must be ppflex"),
+        ({"first_weights": '"abc"'}, "64 hexadecimal digits"),
+        ({"epsilon": 3}, "epsilon is a budget for dpsgd"),
         ({"model": 3}, "a path in quotes"),
     ],
 )

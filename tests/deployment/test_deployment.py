@@ -112,7 +112,7 @@ class Fleet:
     def start_all(self, **faults):
         return {host: self.start(host, *faults.get(host, ())) for host in HOSTS}
 
-    def check_result(self, expected):
+    def check_result(self, expected, tolerance=0):
         """The checkpoint is, bit for bit, that of one process training on those clients in each round."""
         result = json.loads(Path("out/result.json").read_text())
         assert [entry["clients"] for entry in result["rounds"]] == expected
@@ -124,7 +124,7 @@ class Fleet:
         for _ in expected[1:]:
             federation.step()
         saved = load_file("out/model.safetensors")
-        torch.testing.assert_close(saved, federation.state, rtol=0, atol=0)
+        torch.testing.assert_close(saved, federation.state, rtol=0, atol=tolerance)
         federation.task.model.load_state_dict(saved)
         return result
 
@@ -206,6 +206,20 @@ def test_an_opened_round_is_repeated_only_with_the_same_clients(fleet):
     for name in CLIENTS[:3]:
         hosts.start(name)
     hosts.start("coordinator", flags=["--force"]).ends(1, "The guidance failed: its mean may have been opened already")
+
+
+def test_a_training_of_the_first_release_goes_on_once_the_clients_have_its_digest(fleet):
+    """Its first round was trained on another processor, which may have rounded otherwise."""
+    hosts = fleet(rounds=2, server_momentum=0.5)
+    shutil.copytree(Path(__file__).parents[1] / "promises/format-1/deployment", "out")
+    roles = {host: hosts.start(host) for host in HOSTS[:4]}
+    roles["coordinator"].says("to each client's file")
+    line = re.search(r'first_weights = "\w+"', roles["coordinator"].said)[0]
+    for name in CLIENTS:
+        Path(name, "fleet.toml").write_text(Path("all/fleet.toml").read_text() + line)
+        hosts.start(name)
+    roles["coordinator"].ends(saying="Going on after round 1")
+    hosts.check_result([CLIENTS] * 3, tolerance=1e-3)
 
 
 def test_only_the_roster_gets_in(fleet):

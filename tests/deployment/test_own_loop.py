@@ -1,6 +1,7 @@
 """Clients with a model and a loop of their own, and the defences of a real client."""
 
 import json
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from runpy import run_path
@@ -148,6 +149,30 @@ def test_dpsgd_draws_its_samples_and_noise_from_the_secret(hosts):
     assert first.std() == pytest.approx(50 * 2 / 4 * 2**0.5, rel=0.06)  # Two steps.
     with pytest.raises(InputError, match="Train with Opacus"):
         join_fleet("fleet.toml", "ada", nn.Linear(1, 1), 1)
+
+
+def test_a_client_stops_at_its_own_budget_also_after_a_restart(installation, hosts, priors):
+    opacus = pytest.importorskip("opacus", reason="needs the opacus extra")
+    Path("own.py").write_text("import torch\ndef build():\n    return torch.nn.Conv2d(1, 1, 1)")
+    settings = {"model": "own.py:build", "size": 24, "algorithm": "fedavg", "defence": "dpsgd:sigma=20", "patience": 60}
+    hosts.serve(rounds=3, optimiser="sgd", **settings)
+    Path("own.toml").write_text(Path("fleet.toml").read_text().replace("rounds = 3", "rounds = 1"))
+    write_pairs("data", 0.2 + 0.5 * priors["metal"].pixels[:4], priors["metal"].pixels[:4])
+    data = "--data", Path("data").absolute()
+    hosts.start("coordinator", "--out", Path("out").absolute())
+    for name in ("ben", "cy"):
+        hosts.start("client", name, *data)
+    accountant = opacus.accountants.RDPAccountant()
+    accountant.step(noise_multiplier=20, sample_rate=1)
+    with warnings.catch_warnings(action="ignore"):
+        epsilon = f"{accountant.get_epsilon(1e-5):.3g}"
+    for rounds in (1, 0):
+        ada = hosts.start("client", "ada", *data, config="own.toml")
+        ada.ends(saying=f"its budget is spent. ada gave input to {rounds} of its rounds")
+        assert f"spent epsilon {epsilon} of {epsilon} at" in ada.said.splitlines()[-2]
+    assert len(list(Path("certificates/ledgers/server0").glob("*-*.json"))) == 1
+    Path("own.toml").write_text(Path("own.toml").read_text() + "epsilon = 5\n")
+    hosts.start("client", "ada", *data, config="own.toml").ends(saying="ada gave input to 2 of its rounds")
 
 
 @pytest.mark.parametrize("size", [1, 7, 10, 50])

@@ -5,12 +5,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pyfedpriv.core.seeds import digest
 from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.deployment.network import route_to_servers
+from pyfedpriv.deployment.statements import Start, Statement, as_words
 from pyfedpriv.mpc.spdz.program import Program
 from pyfedpriv.mpc.spdz.session import Controller, give_input, linked
 
 VALUES = np.arange(128, dtype=np.uint64)
+START = Start(digest(), 1, digest(), digest())
 
 
 def test_only_a_whole_sum_of_enough_clients_is_opened_and_only_once(installation, hosts):
@@ -19,7 +22,8 @@ def test_only_a_whole_sum_of_enough_clients_is_opened_and_only_once(installation
     route, program = route_to_servers(deployment), Program.deployed(deployment.secure, len(VALUES))
 
     def give(name, ticket, half=False):
-        with linked(route, program, deployment.number(name), deployment.credentials(name)) as link:
+        statement = as_words(Statement(START, len(VALUES), 1, 3, "1", "0", digest(name)))
+        with linked(route, program, deployment.number(name), deployment.credentials(name), (), statement) as link:
             if half:
                 link.send([ticket, 2])
                 return link.upload(VALUES[:64], program.chunk, program.method)
@@ -31,7 +35,8 @@ def test_only_a_whole_sum_of_enough_clients_is_opened_and_only_once(installation
             give("cy", ticket), give("ada", ticket)
             count = act(controller, ticket)
             with pytest.raises(ConnectionError):
-                controller.open(len(VALUES), count)
+                controller.close(count)
+                controller.open(len(VALUES))
         for server in servers:
             server.says(saying)
 
@@ -41,7 +46,7 @@ def test_only_a_whole_sum_of_enough_clients_is_opened_and_only_once(installation
                 give(name, shown)
             servers[0].says(saying)
         give("ben", ticket)
-        assert controller.open(len(VALUES), 3).tolist() == (3 * VALUES).tolist()
+        assert controller.close(3) == 0 and controller.open(len(VALUES)).tolist() == (3 * VALUES).tolist()
         with pytest.raises(ConnectionError):
             give("dee", ticket)
         return 4
@@ -52,6 +57,6 @@ def test_only_a_whole_sum_of_enough_clients_is_opened_and_only_once(installation
             server.says("Lost dee: it closed")
         return 3
 
-    refused("refused: a mean needs at least 3 clients", lambda *_: 2)
+    refused("over fewer clients than min_clients", lambda *_: 2)
     refused("a mean of 3 clients, but 4 began to upload and 3 finished", half)
     refused("a mean of 4 clients, but 0 began", twice)

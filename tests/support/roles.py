@@ -11,7 +11,12 @@ from pathlib import Path
 multiprocessing.util.get_temp_dir()  # Now, before tests move it somewhere too long for a socket's path.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "pyfedpriv.cli", *(f"pyfedpriv.deployment.{role}" for role in ("client", "coordinator"))]
+    [
+        "torch._dynamo",
+        "opacus",
+        "pyfedpriv.cli",
+        *(f"pyfedpriv.deployment.{role}" for role in ("client", "coordinator")),
+    ]
 )
 
 
@@ -141,4 +146,4 @@ class Role:
         self.process.join(120)
         assert self.process.exitcode == code, self.said
         assert saying in self.said
-        assert "TRACEBACK" not in self.said.upper()
+        assert "TRACEBACK" not in self.said.upper(), self.said

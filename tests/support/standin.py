@@ -63,7 +63,7 @@ class Party:
         label, client = answer(self.listener.accept()[0], *keys)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         refuse(int(label) != expected, "a client connected out of turn")
-        client.sendall(domain(8 * self.width) + frame(pack([2, *self.arguments])))
+        client.sendall(domain(8 * self.width) + frame(pack([3, *self.arguments])))
         return client
 
     def shares_of(self, value):

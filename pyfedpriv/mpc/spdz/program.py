@@ -10,7 +10,7 @@ from ...settings import Secure
 from ...settings.protocols import PROTOCOLS
 
 SOURCE = Path(__file__).with_name("mean.mpc")
-VERSION = 2
+VERSION = 3
 _CHUNK = 2**14  # Values in a frame: enough to hide the program's overhead, and few enough to stay in the cache.
 _MOST_CHUNKS = 128  # The program grows with their number, and so does the time to compile it.
 

@@ -14,7 +14,7 @@ from ...settings.protocols import PROTOCOLS
 from ..certificates import Credentials
 from .program import Program
 
-STOP, ADD, RECALL, OPEN, POOL = range(5)  # The last is for a deployment's servers, and reaches no party.
+STOP, ADD, RECALL, OPEN, POOL, CLOSE = range(6)  # The last two are for a deployment's servers, and reach no party.
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,32 @@ def _check_greeting(link: Link, program: Program) -> None:
 
 
 @contextmanager
-def linked(
-    route: Route, program: Program, client: int, own: Credentials, preface: Sequence[int] = ()
-) -> Iterator[Link]:
-    """A link to parties that all run this program. A deployment's servers answer a `preface`, then start theirs."""
+def bare_link(route: Route, client: int, own: Credentials, share_bits: int = 64) -> Iterator[Link]:
+    """A link on which nothing has been said yet."""
     with ExitStack() as stack:
         sockets = [stack.enter_context(route.connect(party)).fileno() for party in range(len(route.trusted))]
         files = str(own.certificate), str(own.key), list(map(str, route.trusted))
-        link = Link(sockets, client, *files, PROTOCOLS[program.protocol].share_bits, route.timeout)
+        yield Link(sockets, client, *files, share_bits, route.timeout)
+
+
+@contextmanager
+def linked(
+    route: Route,
+    program: Program,
+    client: int,
+    own: Credentials,
+    preface: Sequence[int] = (),
+    statement: Sequence[int] = (),
+) -> Iterator[Link]:
+    """A link to parties that all run this program.
+
+    A deployment's servers answer the coordinator's `preface`, and then start their parties. From a client they first
+    take a `statement` on its input.
+    """
+    with bare_link(route, client, own, PROTOCOLS[program.protocol].share_bits) as link:
+        if statement:
+            link.send([len(statement)])
+            link.send(statement)
         if preface:
             link.send(preface)
             _check_greeting(link, program)
@@ -90,9 +108,14 @@ class Controller:
         self.link.send([RECALL, client, self.program.chunks_for(length), 0, slot])
         self.confirm()
 
-    def open(self, length: int, clients: int = 0) -> np.ndarray:
-        """The sum, on which all three parties must agree. A pool must hold just that many `clients`."""
-        self.link.send([OPEN, clients, 0, 0, 0])
+    def close(self, clients: int) -> int:
+        """Have a deployment's servers check a sum of that many clients. They answer 0 if it may be opened next."""
+        self.link.send([CLOSE, clients, 0, 0, 0])
+        return self.link.receive(1)[0]
+
+    def open(self, length: int) -> np.ndarray:
+        """The sum, on which all three parties must agree."""
+        self.link.send([OPEN, 0, 0, 0, 0])
         return self.link.download(length, self.program.chunk)
 
     def stop(self) -> None:
