@@ -34,6 +34,7 @@ class BaseProgram:
     """
 
     lanes: int
+    _copy_planes: Callable[..., None]
     folds: bool
     """Whether a convolution can apply a ReLU and stored statistics to its output."""
 
@@ -71,17 +72,13 @@ class BaseProgram:
         order = (0, 1, 3, 4, 2) if channels_last else range(5)
         result = torch.empty_permuted(shape, list(order), device=self.device)
         for buffer, values in zip(image, result.split(image.channels, 2), strict=True):
-            for memory, part in _matching_parts(buffer, values):
-                part.copy_(memory)
+            self._copy_planes(buffer.memory, values, reading=True)
         return result
 
     def write(self, image: Image, values: Tensor, gradient: bool = False) -> None:
         """The reverse of `read`."""
-        for buffer, own_values in zip(image, values.split(image.channels, 2), strict=True):
-            if buffer.channels % buffer.lanes:
-                buffer.memory[..., -1, :].zero_()
-            for memory, part in _matching_parts(buffer, own_values):
-                memory.copy_(part)
+        for buffer, part in zip(image, values.split(image.channels, 2), strict=True):
+            self._copy_planes(buffer.memory, part, reading=False)
 
     def _arena(self, values: int) -> Tensor:
         """Memory for that many values of each copy's images."""
@@ -118,13 +115,3 @@ class BaseProgram:
             if part.whole is not None:
                 pictures = part.whole.memory.narrow(1, part.first_image, part.batch)
                 part.memory = pictures.narrow(4, part.first_plane, part.planes)
-
-
-def _matching_parts(buffer: Buffer, values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Views of a buffer and of (copies, batch, channels, height, width): of the full planes, and of the rest."""
-    values = values.permute(0, 1, 3, 4, 2)
-    full, rest = divmod(buffer.channels, buffer.lanes)
-    if full:
-        yield buffer.memory[..., :full, :], values[..., : full * buffer.lanes].unflatten(4, (full, buffer.lanes))
-    if rest:
-        yield buffer.memory[..., full, :rest], values[..., full * buffer.lanes :]

@@ -2,6 +2,7 @@
 
 from .addition import add
 from .convolution import Convolution
+from .copying import gather
 from .matching import LayerPasses
 from .normalisation import Normalisation
 from .pooling import Pooling
@@ -17,5 +18,6 @@ __all__ = [
     "Program",
     "add",
     "add_total_variation",
+    "gather",
     "resample",
 ]

@@ -26,8 +26,8 @@ from .winograd import POSITIONS, SPARE, TILE
 
 # Tiles in a block. Each block transforms the filters again, and a larger one falls out of the L2 cache.
 _WINOGRAD_BLOCK, _DIRECT_BLOCK = 128, 512
-# A narrow layer keeps its filters from block to block, and takes blocks that stay near the L1 cache.
-_NARROW_WINOGRAD_BLOCK, _NARROW_DIRECT_BLOCK = 16, 64
+# A narrow layer keeps its filters from block to block, and takes smaller blocks.
+_NARROW_WINOGRAD_BLOCK, _NARROW_DIRECT_BLOCK = 64, 256
 # Layers that one product sums over. Its filters stay in the L1 cache.
 _WINOGRAD_DEPTH, _DIRECT_DEPTH = 64 // LANES, 144 // LANES
 # Layers and target planes whose weight gradient is summed at once. Fewer would transform the images more often.
@@ -95,9 +95,11 @@ def _convolve(jobs: Any, share: int, shares: int, spare: int) -> None:
                 for position in range(positions):
                     left = tiles + (start // depth * positions + position) * tile_stride
                     right, result = filters + position * filter_stride, sums + position * sum_stride
+                    next_layer = depth if job.reads or keeps_filters else 0  # Whose filters are fetched ahead.
                     for group in range(count // ROWS):
-                        for k in range(group, 0 if job.reads or keeps_filters else depth, count // ROWS):
-                            winograd.prefetch_filters(job, upcoming[0] + k, upcoming[1], columns, position)
+                        while next_layer < depth and next_layer * count < (group + 1) * ROWS * depth:
+                            winograd.prefetch_filters(job, upcoming[0] + next_layer, upcoming[1], columns, position)
+                            next_layer += 1
                         sum_over_lanes(
                             columns, result, count * VECTOR, left, right, depth * SQUARE, panels, widths, start > 0
                         )

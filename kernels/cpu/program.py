@@ -17,12 +17,14 @@ from torch import Tensor
 from ..images import Buffer, Image
 from ..program import BaseProgram, Step
 from . import launches
+from .copying import copy_planes
 from .launches import Kernel
 from .simd import CACHE_LINE, FLOAT, LANES, follow_torch_threads, staggered
 
 
 class Program(BaseProgram):
     lanes = LANES
+    _copy_planes = staticmethod(copy_planes)
     folds = True
 
     def __init__(self, copies: int, device: torch.device) -> None:

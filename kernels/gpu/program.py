@@ -16,6 +16,7 @@ from torch import Tensor
 from ..images import Buffer, Image
 from ..operands import Address, resolved
 from ..program import BaseProgram, Step
+from .copying import copy_planes
 
 LANES = 16  # The least that `tl.dot` takes.
 _LARGEST_GRADIENT = 16  # At the start. Normalisations can then magnify it 4,000 times before float16 saturates.
@@ -47,6 +48,7 @@ def channel_block(channels: int, most: int) -> int:
 
 class Program(BaseProgram):
     lanes = LANES
+    _copy_planes = staticmethod(copy_planes)
     folds = False
     dtype = torch.float16
 

@@ -42,8 +42,8 @@ class Plan:
     ) -> None:
         self.trace = trace
         self.layout = Layout(variables, trained)
-        self._kernels = kernels_for(device)
-        self.program = self._kernels.Program(copies, device)
+        self.kernels = kernels_for(device)
+        self.program = self.kernels.Program(copies, device)
         self._layers = layers(trace, variables.values(), kernels=kernels, folds=self.program.folds, steady=steady)
 
     def require_mostly_kernels(self) -> None:
@@ -79,7 +79,7 @@ class Plan:
         """
         passes = Passes(
             name,
-            self._kernels,
+            self.kernels,
             self.program,
             self.trace,
             weights,

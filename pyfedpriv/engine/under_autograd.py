@@ -4,10 +4,9 @@ The function keeps the model's own parameters, optimiser and loss. A call that n
 gradients or one of a model with hooks, goes to the model's own `forward`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from types import MethodType
 from typing import Any
 
@@ -15,119 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from ..core.apart import copied
-from ..core.devices import tensor_float
-from ..core.recomputing import keeping_activations
 from ..core.update import State
-from .graphs import IN_A_GRAPH, captured
-from .plan import Plan, kernels_name
-from .race import Choice, Entrant, race, require_agreement, seconds_of, shapes_of
-from .tracing import UnsupportedError, forked_generators, tensors
-from .training import plain_gradients, trace_training
+from .graphs import IN_A_GRAPH
+from .one_copy import PlannedModel
+from .plan import kernels_name
+from .race import Choice, Entrant, race, seconds_of, shapes_of
+from .survey import Survey
+from .tracing import UnsupportedError, forked_generators
 
 PLAIN = "plain autograd"
 _MOST_PLANS = 8  # Each is for one shape of batch and one state of the model's switches. Further ones run plainly.
-_SETTINGS = {bool, int, float, str, type(None)}
-
-
-class _Staging:
-    """Tensors end to end in one vector, each in its own order of axes. One gather then moves them to or from a row."""
-
-    def __init__(self, like: list[Tensor], positions: list[Tensor]) -> None:
-        ends = list(accumulate((value.numel() for value in like), initial=0))
-        self._parts = [
-            (value.shape, torch.empty_like(value).stride(), start) for value, start in zip(like, ends, strict=False)
-        ]
-        self.positions = positions[0].new_empty(ends[-1]) if positions else torch.empty(0, dtype=torch.int32)
-        """Where each entry of the vector lies in a row."""
-        for view, values in zip(self.views(self.positions), positions, strict=True):
-            view.copy_(values)
-
-    def views(self, vector: Tensor) -> list[Tensor]:
-        return [vector.as_strided(*part) for part in self._parts]
-
-
-class PlannedModel:
-    """One copy's passes, which take their weights from any model like the recorded one."""
-
-    def __init__(self, model: nn.Module, images: Tensor, kernels: bool = True, graphed: bool = False) -> None:
-        with keeping_activations():
-            recorded = trace_training(model, model, images)
-        plan = Plan(recorded.trace, recorded.variables, recorded.trained, 1, images.device, kernels=kernels)
-        if kernels:
-            plan.require_mostly_kernels()
-        self._rows, self._gradients = plan.weights(), plan.gradients()
-        self._passes = plan.add_passes("training", self._rows, self._gradients)
-        plan.link()
-        self.program, self.structure, self.trained = plan.program, recorded.trace.structure, plan.layout.trained
-        self._variables, self._counters = list(plan.layout.places), recorded.counters
-        self._buffers = [name for name in self._variables if not isinstance(recorded.variables[name], nn.Parameter)]
-
-        def staging(names: list[str]) -> _Staging:
-            return _Staging(
-                [recorded.variables[name] for name in names], [plan.layout.positions[name] for name in names]
-            )
-
-        self._of_buffers, self._of_gradients, given = (
-            staging(self._buffers),
-            staging(self.trained),
-            staging(self._variables),
-        )
-        count = len(given.positions)
-        self._given = images.new_zeros(count + 1)  # The last entry stays zero, and fills the row's padding.
-        self._given_views = given.views(self._given)
-        self._sources = given.positions.new_full(self._rows.memory.shape[1:], count)
-        self._sources[given.positions] = torch.arange(count, dtype=torch.int32, device=images.device)
-        self._images = images.detach().clone()
-        self._slopes = [images.new_zeros(node.shape, dtype=node.dtype) for node in recorded.trace.outputs]
-        steps = (self._forward, self._backward)
-        self.steps: Sequence[Callable[[], Any]] = captured(images.device, *steps) if graphed else steps
-        self.calls = 0
-        self.pending: object | None = None
-        """Stands for the forward pass whose activations the plan holds."""
-
-    def _forward(self) -> list[Tensor]:
-        torch.index_select(self._given, 0, self._sources, out=self._rows.memory[0])
-        return self._passes.forward(self._images[None])
-
-    def _backward(self) -> None:
-        self._passes.backward([slope[None] for slope in self._slopes])
-
-    @torch.no_grad()
-    def forward(self, images: Tensor, state: State) -> list[Tensor]:
-        """The outputs at the parameters and buffers in `state`. The buffers are updated in place."""
-        torch._foreach_copy_([self._images, *self._given_views], [images, *(state[name] for name in self._variables)])
-        outputs = [values[0].clone() for values in self.steps[0]()]
-        if self._buffers:
-            updated = self._rows.memory[0].index_select(0, self._of_buffers.positions)
-            torch._foreach_copy_([state[name] for name in self._buffers], self._of_buffers.views(updated))
-        if self._counters:
-            torch._foreach_add_([state[name] for name in self._counters], 1)
-        return outputs
-
-    @torch.no_grad()
-    def backward(self, slopes: Sequence[Tensor]) -> list[Tensor]:
-        """The gradients of the `trained` parameters."""
-        torch._foreach_copy_(self._slopes, list(slopes))
-        self.steps[1]()
-        return self._of_gradients.views(self._gradients.memory[0].index_select(0, self._of_gradients.positions))
-
-    def check(self, model: nn.Module, images: Tensor) -> None:
-        """Compare one step with autograd's, under the same random numbers. The model is left as it is."""
-        plain = copied(model)
-        buffers = {name: value.clone() for name, value in plain.named_buffers()}
-        start = {name: value.clone() for name, value in buffers.items()}
-        with forked_generators(images.device):
-            outputs = self.forward(images, dict(plain.named_parameters()) | buffers)
-        with forked_generators(images.device), keeping_activations(), tensor_float(False):
-            expected = tensors(plain(images.clone()))
-            slopes = [(values.detach() + 1).cos() for values in expected]
-            gradients = plain_gradients(plain, expected, slopes)
-        require_agreement(*({f"output {at}": values for at, values in enumerate(side)} for side in (outputs, expected)))
-        require_agreement(dict(zip(self.trained, self.backward(slopes), strict=True)), gradients)
-        changes = (
-            {name: values - start[name] for name, values in side} for side in (buffers.items(), plain.named_buffers())
-        )
-        require_agreement(*changes)
 
 
 class _Step(torch.autograd.Function):
@@ -148,26 +44,6 @@ class _Step(torch.autograd.Function):
             raise UnsupportedError("the loss leaves out one of the model's outputs")
         ctx.planned.pending = None
         return None, None, None, *ctx.planned.backward(slopes)
-
-
-def _survey(module: nn.Module, prefix: str, state: State, settings: list[Any]) -> bool:
-    """Collect a model's tensors and all that a plan of it rests on. Returns whether it is free of hooks.
-
-    It runs at every step, so it reads the modules' own dictionaries.
-    """
-    attributes = vars(module)
-    settings += [value for value in attributes.values() if type(value) in _SETTINGS]
-    settings.append(type(module).__qualname__)
-    for name, value in (*attributes["_parameters"].items(), *attributes["_buffers"].items()):
-        if value is not None:
-            state[prefix + name] = value
-            settings += (value.requires_grad, value.shape, value.dtype)
-    for name, child in attributes["_modules"].items():
-        if child is not None:
-            hooks = (child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks)
-            if any(hooks) or not _survey(child, f"{prefix}{name}.", state, settings):
-                return False
-    return True
 
 
 class Planner:
@@ -212,13 +88,9 @@ class Planner:
             self.choice = winner.choice
         return winner.way
 
-    def outputs(self, model: nn.Module, images: Tensor) -> Any:
+    def outputs(self, model: nn.Module, survey: Survey, images: Tensor) -> Any:
         """The model's answer from a plan, or None if there is none for it as it is now."""
-        state: State = {}
-        settings: list[Any] = [images.shape, images.device]
-        if not _survey(model, "", state, settings):
-            return None
-        key = (*settings, *state)
+        key, state = (survey.key, images.shape, images.device), survey.tensors
         if key not in self._plans and len(self._plans) < _MOST_PLANS:
             self._plans[key] = self._race(model, images)
         if (planned := self._plans.get(key)) is None:
@@ -236,10 +108,13 @@ class _Forward:
 
     def __init__(self, planner: Planner, model: nn.Module) -> None:
         self._planner, self._model = planner, model
+        self._survey: Survey | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and _is_plain_training(args[0]):
-            outputs = self._planner.outputs(self._model, args[0])
+            if self._survey is None or not self._survey.is_current():
+                self._survey = Survey(self._model)
+            outputs = None if self._survey.has_hooks else self._planner.outputs(self._model, self._survey, args[0])
             if outputs is not None:
                 return outputs
         return type(self._model).forward(self._model, *args, **kwargs)

@@ -15,8 +15,8 @@ from pyfedpriv.core.devices import choose_device, tensor_float
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Pairs
 from pyfedpriv.data.conditions import Conditions
+from pyfedpriv.engine.one_copy import PlannedModel
 from pyfedpriv.engine.training import named_tensors
-from pyfedpriv.engine.under_autograd import PlannedModel
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 
 

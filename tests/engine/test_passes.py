@@ -146,12 +146,12 @@ def test_convolutions_on_tensor_cores(channels, shape, geometry, dtype):
 
 
 @given(st.integers(1, 5), st.integers(1, 12), st.tuples(st.integers(3, 19), st.integers(3, 19)), BATCHES, THREADS)
-@settings(max_examples=20)
-def test_group_normalisation_of_values_far_from_zero(groups, size, sides, batch, threads):
-    model = nn.Sequential(nn.GroupNorm(groups, groups * size), nn.LeakyReLU(0.2))
-    assert_like_torch(
-        model, (batch, groups * size, *sides), "Norm", threads=threads, images=lambda *shape: noise(*shape) + 50
-    )
+@settings(max_examples=15)
+def test_group_normalisation(groups, size, sides, batch, threads):
+    norm, shape = nn.GroupNorm(groups, groups * size), (batch, groups * size, *sides)
+    assert_like_torch(nn.Sequential(norm, nn.LeakyReLU(0.2)), shape, "Norm", threads=threads)
+    # Far from zero the variance must not cancel. There, some ReLU would round to the other side.
+    assert_like_torch(norm, shape, "Norm", threads=threads, images=lambda *shape: noise(*shape) + 50)
 
 
 NORMS = {

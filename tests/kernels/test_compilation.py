@@ -68,7 +68,7 @@ def launches(capability, model):
     from triton.backends.compiler import GPUTarget
 
     from pyfedpriv.attacks.inversion import fused
-    from pyfedpriv.engine import plan, under_autograd
+    from pyfedpriv.engine import one_copy, plan
     from pyfedpriv.models.segmenters import UNet
 
     card = SimpleNamespace(
@@ -96,7 +96,7 @@ def launches(capability, model):
     matching.differentiate(rows, factors)
     matching.differentiate(rows, factors, torch.cat(targets))
     fused.add_total_variation(*torch.rand(2, 7, 1, 64, 64), 0.1)
-    for step in under_autograd.PlannedModel(model, torch.rand(2, 1, 32, 32)).steps:
+    for step in one_copy.PlannedModel(model, torch.rand(2, 1, 32, 32)).steps:
         step()
     return described
 
