@@ -9,9 +9,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.microscope import Microscope
-from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.sem.microscope import Microscope
+from pyfedpriv.chips.synthetic import synthetic_priors
 
 PAIRS, SIZE, DISTINCT = 1000, 256, 50
 

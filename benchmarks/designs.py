@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from measuring import RESULTS, machine
 
-from pyfedpriv.data.layout_files import find_layouts
-from pyfedpriv.data.mask_files import read_mask
-from pyfedpriv.data.raster import rasterise
+from pyfedpriv.chips.layout.files import find_layouts
+from pyfedpriv.chips.layout.raster import rasterise
+from pyfedpriv.data.images.mask_files import read_mask
 
 LAYERS = {"diffusion": (65, 20), "poly": (66, 20), "li1": (67, 20), "metal1": (68, 20), "metal2": (69, 20)}
 PIECES = 200

@@ -21,12 +21,12 @@ from measuring import RESULTS, machine
 
 from pyfedpriv.attacks.inversion.engines.planned import Planned
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.cli.display import table
 from pyfedpriv.core.devices import choose_device
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.report.figures import drawing, png
 from pyfedpriv.settings import Simulation
+from pyfedpriv.studies.layers import train_clients
 
 HERE = Path(__file__).resolve().parent
 CONTENDERS = {

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import pyfedpriv
-from pyfedpriv.experiments.labels import labels_of
+from pyfedpriv.studies.labels import labels_of
 
 MODELS = run_path(str(Path(__file__).parent / "lab/model.py"))
 OPTIMISERS = {"SGD": (torch.optim.SGD, 0.01), "Adam": (torch.optim.Adam, 1e-3)}

@@ -21,9 +21,9 @@ def prepare(out: Path, size: int) -> None:
     import cv2
     import numpy as np
 
-    from pyfedpriv.data.masks import write_masks
-    from pyfedpriv.data.sem import renderer
-    from pyfedpriv.data.synthetic import synthetic_priors
+    from pyfedpriv.chips.masks import write_masks
+    from pyfedpriv.chips.sem.plain import renderer
+    from pyfedpriv.chips.synthetic import synthetic_priors
     from pyfedpriv.federated.runs import RunWriter
     from pyfedpriv.federated.simulation import simulate, split_classes
     from pyfedpriv.settings import Simulation

@@ -25,10 +25,10 @@ from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.unmixing import runners
 from pyfedpriv.cli.display import table
 from pyfedpriv.engine.race import Choice
-from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.settings import Simulation
 from pyfedpriv.settings.segmentation import PRESETS
+from pyfedpriv.studies.layers import train_clients
 
 CONVOLUTIONS = {"convolution", "convolution_backward"}
 STORING = {

@@ -28,7 +28,7 @@ from pyfedpriv.core.plugins import load_function
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch
 from pyfedpriv.engine.graphs import captured
-from pyfedpriv.engine.side_by_side import SideBySide, VmappedCopies
+from pyfedpriv.engine.training.side_by_side import SideBySide, VmappedCopies
 from pyfedpriv.models import channels_last
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 

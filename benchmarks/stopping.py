@@ -16,12 +16,12 @@ from pyfedpriv.attacks.inversion.dice import binarise, dice
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.attacks.inversion.reconstruction import prepare
 from pyfedpriv.attacks.inversion.stopping import MOST_ITERATIONS
+from pyfedpriv.chips.masks import read_priors
 from pyfedpriv.cli.display import table
 from pyfedpriv.core.devices import choose_device
-from pyfedpriv.data.masks import read_priors
-from pyfedpriv.experiments.layers import attack_client, train_clients
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.settings import Experiment
+from pyfedpriv.studies.layers import attack_client, train_clients
 
 
 @click.command(help=__doc__)

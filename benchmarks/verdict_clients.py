@@ -9,19 +9,20 @@ import cv2
 import numpy as np
 import torch
 
+from pyfedpriv.chips.layout.tiled import Tiles
+from pyfedpriv.chips.masks import read_priors
+from pyfedpriv.chips.sem.plain import render
 from pyfedpriv.core.seeds import stream
 from pyfedpriv.core.task import Task
 from pyfedpriv.core.update import State, Update, snapshot
-from pyfedpriv.data.candidates import Candidates, Priors, Tiles
-from pyfedpriv.data.masks import read_priors
-from pyfedpriv.data.sem import render
+from pyfedpriv.data.candidates import Candidates, Priors
 from pyfedpriv.data.signs import synthetic_signs
-from pyfedpriv.experiments.layers import as_noise
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.federated.loop import Federation
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.models import build_segmenter
 from pyfedpriv.settings import Imaging, Network, Training
+from pyfedpriv.studies.layers import as_noise
 
 IMAGES = 50
 KEPT_ROUNDS = 10

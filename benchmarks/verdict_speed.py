@@ -33,9 +33,9 @@ def prepare(
     """A run folder, and priors that its clients did not hold."""
     from verdict_clients import read_classes
 
+    from pyfedpriv.chips.masks import write_masks
+    from pyfedpriv.chips.synthetic import synthetic_priors
     from pyfedpriv.core.devices import choose_device
-    from pyfedpriv.data.masks import write_masks
-    from pyfedpriv.data.synthetic import synthetic_priors
     from pyfedpriv.federated.runs import MANIFEST, RunWriter
     from pyfedpriv.federated.simulation import simulate, split_classes
     from pyfedpriv.settings import Simulation

@@ -9,12 +9,12 @@ from click.testing import CliRunner
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.cli import main
 from pyfedpriv.core.devices import tensor_float
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.layers import train_clients
 from pyfedpriv.settings import Simulation
+from pyfedpriv.studies.layers import train_clients
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("quick")

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ..chips import masks
 from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import Update
-from ..data import masks
 from ..data.candidates import Priors
 from ..federated.runs import Run
 from ..federated.truth import Held

@@ -16,6 +16,7 @@ from ..attacks.replay.replayer import Replayer
 from ..attacks.unmixing.cells import CellScores, cell_weights
 from ..attacks.unmixing.requirements import check_priors
 from ..attacks.unmixing.unmixer import Unmixed, Unmixer
+from ..chips.sem.imaging_fit import fit_imaging
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
@@ -25,8 +26,7 @@ from ..core.seeds import digest, torch_stream
 from ..core.task import Task
 from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
-from ..data.images import size_text
-from ..data.imaging_fit import fit_imaging
+from ..data.images.files import size_text
 from ..defences import Defence
 from ..models.checking import check_ignored, check_parts, check_segmenter
 from ..models.recipe_check import check_recipe

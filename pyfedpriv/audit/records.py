@@ -24,11 +24,11 @@ from ..core.seeds import stream, torch_stream
 from ..core.task import Task, check_classifier
 from ..core.update import Update
 from ..data.candidates import highest_label
-from ..data.examples import Examples, class_files, members_of, read_classified, read_names, read_segmented, usual_shape
 from ..models.checking import check_segmenter
 from ..models.recipe_check import check_recipe
 from ..models.tasks import classifier_shape
 from ..settings import Attack, Interface, Unmixing
+from .examples import Examples, class_files, members_of, read_classified, read_names, read_segmented, usual_shape
 from .metrics import record_metrics
 from .observer import require, require_seed
 

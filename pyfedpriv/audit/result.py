@@ -10,8 +10,8 @@ import numpy as np
 from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.cells import CellScores
 from ..attacks.unmixing.unmixer import Unmixed
+from ..chips.sem.imaging_fit import FittedImaging
 from ..data.candidates import Pairs, Priors
-from ..data.imaging_fit import FittedImaging
 from ..federated.truth import Held
 from .metrics import cell_metrics, held_classes, membership_metrics
 from .verdicts import NONE_STANDS_OUT, ONE_LIBRARY, Verdicts, cleared, decide, judge, next_step, objection

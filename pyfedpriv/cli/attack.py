@@ -102,8 +102,8 @@ def attack(
     refuse_replaced(values, options.flag)
 
     from ..audit.observed import attack_observed, from_checkpoints, from_run
+    from ..chips.masks import read_priors
     from ..core.devices import choose_device
-    from ..data.masks import read_priors
     from ..federated.runs import Run
     from ..models import load_model
 
@@ -152,8 +152,8 @@ def attack(
 @options.common("demo")
 def demo(out: Path, seed: int, device: str, force: bool) -> None:
     """Run the whole attack on made-up cells, with nothing to download."""
+    from ..chips.synthetic import synthetic_priors
     from ..core.devices import choose_device
-    from ..data.synthetic import synthetic_priors
 
     priors, settings = synthetic_priors(size=48, seed=seed), Experiment().updated({"images": 40})
     client = list(priors).index("metal")
@@ -166,8 +166,8 @@ def _simulate_and_attack(
 ) -> Iterator["Result"]:
     from ..attacks.unmixing.requirements import check_priors
     from ..core.plugins import load_function
-    from ..data.pairs import check_pairs
-    from ..experiments.layers import attack_clients, check_client, train_clients
+    from ..data.images.pairs import check_pairs
+    from ..studies.layers import attack_clients, check_client, train_clients
 
     check_client(max(clients), len(priors))
     check_priors(priors, settings, simulated=True)

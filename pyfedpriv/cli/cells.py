@@ -67,10 +67,10 @@ def cells(
 
     LAYOUTS are GDS or OASIS files, gzipped or not, or folders of them. Without --design they are one library.
     """
+    from ..chips.layout.drawing import Request, draw, list_layers, parse_classes
+    from ..chips.layout.files import layers_text, parse_layer
+    from ..chips.priors import add_priors
     from ..core.written import SHEET
-    from ..data.drawing import Request, draw, list_layers, parse_classes
-    from ..data.layout_files import layers_text, parse_layer
-    from ..data.priors import add_priors
     from ..report.contact_sheet import contact_sheet
 
     outline = parse_layer(boundary) if boundary is not None else None

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ..core.errors import InputError
-from ..defences.covering import GIVES_AWAY
+from ..defences.cover.step import GIVES_AWAY
 from . import display, options
 
 
@@ -43,9 +43,9 @@ def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, s
         if out.resolve().is_relative_to(source.resolve()):
             raise InputError(f"{out} would become a part of {flag} {source}. Give an --out beside it.")
 
-    from ..data.holdings import read_holding
-    from ..data.images import size_text
-    from ..data.masks import read_priors
+    from ..chips.holdings import read_holding
+    from ..chips.masks import read_priors
+    from ..data.images.files import size_text
     from ..report.cover import write_cover
 
     priors = read_priors(folder, size)

@@ -48,9 +48,9 @@ def labels(
     from ..core.devices import choose_device
     from ..core.outputs import json_bytes, staged
     from ..data.folders import read_labelled
-    from ..experiments.labels import labels_of, measure_leak
     from ..federated.updates import read_update
     from ..models import load_model
+    from ..studies.labels import labels_of, measure_leak
 
     chosen, module = choose_device(device), load_model(model, seed) if model else None
     with staged(out, marker="result.json", force=force) as stage:

@@ -41,11 +41,11 @@ def simulate(
     if bool(priors) != bool(Defence.parse(settings.training.defence).cover):
         raise InputError("--defence cover draws its public layouts from --priors. Give both, or neither.")
 
+    from ..chips.holdings import read_holding
+    from ..chips.masks import read_priors
     from ..core.devices import choose_device
     from ..core.outputs import staged
-    from ..data.holdings import read_holding
-    from ..data.images import size_text
-    from ..data.masks import read_priors
+    from ..data.images.files import size_text
     from ..defences.dpsgd import privacy_text
     from ..federated import runs, simulation
     from ..models import load_model

@@ -70,11 +70,11 @@ def train(
     settings, interface = _fleet(values, folders), Interface().updated(values)
     secret, seed = seed is None, seed or 0
 
+    from ..chips.holdings import read_holding
     from ..core.devices import choose_device
     from ..core.outputs import json_bytes, staged
     from ..core.update import write_checkpoint
     from ..data.folders import read_labelled
-    from ..data.holdings import read_holding
     from ..defences.dpsgd import privacy_text
     from ..federated.fleet import train_fleet, train_workload
     from ..federated.resuming import PROGRESS

@@ -1,1 +1,1 @@
-"""Layouts, masks and images."""
+"""Examples with their targets, labelled sets and their partitions. It knows nothing of chips."""

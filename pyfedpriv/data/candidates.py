@@ -1,6 +1,6 @@
 """Candidates: the examples of one class, of whatever kind, as the attacks and the simulated clients draw on them.
 
-A new kind subclasses `Candidates`, and `masks.read_priors` learns to read it. No attack needs to change.
+A new kind subclasses `Candidates`, and `chips.masks.read_priors` learns to read it. No attack needs to change.
 """
 
 import dataclasses
@@ -9,22 +9,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import cv2
 import numpy as np
 
 from ..core import limits
 from ..core.errors import InputError
-from ..core.seeds import digest, stream
-from .colours import IGNORED, in_order
-from .conditions import Conditions
-from .sem import Renderer
-from .tiles import Cells, busyness
+from ..core.seeds import digest
+from .images.colours import IGNORED, in_order
 
 _PIECE = re.compile(r"(.+?)(?:#[-\d_]+)+")  # A piece is named after its source, as in 07#12.
 _LEANINGS = (5, 2.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
-_SCALE_SPREAD = 1.13  # Of tiles. The scale of a client's images is seldom known better.
 
 
 class Batch(NamedTuple):
@@ -34,7 +30,21 @@ class Batch(NamedTuple):
     masks: np.ndarray
 
 
-Draw = Callable[[int, Conditions], Batch]
+Renderer = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+"""Takes a stack of masks to images in 0..1."""
+
+
+class Appearance(Protocol):
+    """How a client's images look: how masks are rendered, and how images are fed to the model."""
+
+    def render(self, masks: np.ndarray, generator: np.random.Generator) -> np.ndarray: ...
+
+    def fed(self, images: np.ndarray) -> np.ndarray: ...
+
+    def values(self) -> dict[str, float]: ...
+
+
+Draw = Callable[[int, Appearance], Batch]
 """Gives the next batch of that many examples, as they look under those conditions."""
 
 
@@ -74,7 +84,7 @@ class Candidates:
         """Batches without end, of these examples by turns."""
         turns = cycle(range(len(self)))
 
-        def draw(count: int, conditions: Conditions) -> Batch:
+        def draw(count: int, conditions: Appearance) -> Batch:
             chosen = self[list(islice(turns, count))]
             return Batch(conditions.fed(chosen.images(conditions.render, generator)), chosen.pixels)
 
@@ -135,7 +145,7 @@ class Candidates:
         """Parts that share no source, with nearly equal numbers of sources, the smaller ones first."""
         shuffled = self.shuffled(seed, purpose)
         sources = shuffled.sources()
-        hands = _hands(list(dict.fromkeys(sources)), parts)
+        hands = equal_parts(list(dict.fromkeys(sources)), parts)
         return [shuffled[[i for i, source in enumerate(sources) if source in hand]] for hand in map(set, hands)]
 
 
@@ -143,38 +153,6 @@ class Masks(Candidates):
     """Masks of single cells or of pieces of a design. Their images are rendered."""
 
     kind = "masks"
-
-
-@dataclass(frozen=True)
-class Tiles(Candidates):
-    """Masks of cells placed in rows, together with those `cells`, from which fresh tiles are laid."""
-
-    cells: Cells
-    kind, axes = "tiles", ("scale", *Candidates.axes)
-
-    def batches(self, generator: np.random.Generator) -> Draw:
-        def draw(count: int, conditions: Conditions) -> Batch:
-            masks = self.cells.lay(count, self.shape, generator, conditions.values()["scale"])
-            return Batch(conditions.fed(conditions.render(masks, generator)), masks)
-
-        return draw
-
-    def like_a_client(self, count: int, generator: np.random.Generator) -> "Tiles":
-        cells = self.cells.as_in_a_design(generator)
-        return tiled(cells, count, self.shape, generator, _SCALE_SPREAD ** generator.uniform(-1, 1))
-
-    @property
-    def distinct(self) -> int:
-        return len(self.cells)
-
-    @property
-    def most_parts(self) -> int:
-        return len(self.cells)
-
-    def dealt(self, parts: int, seed: int, purpose: str) -> list["Tiles"]:
-        """Every tile shows several cells, so the cells are dealt, and each part gets tiles of its own."""
-        count, generator = -(-len(self) // parts), stream(seed, purpose, "tiles")
-        return [tiled(hand, count, self.shape, generator) for hand in _hands(self.cells.shuffled(seed, purpose), parts)]
 
 
 @dataclass(frozen=True)
@@ -207,12 +185,13 @@ Priors = dict[str, Candidates]
 """Candidates by class, in the alphabetical order of the classes."""
 
 
-def _hands(items: Any, parts: int) -> list[Any]:
+def equal_parts(items: Any, parts: int) -> list[Any]:
     return [items[len(items) * i // parts : len(items) * (i + 1) // parts] for i in range(parts)]
 
 
-def tiled(cells: Cells, count: int, shape: tuple[int, ...], generator: np.random.Generator, scale: float = 1) -> Tiles:
-    return Tiles(tuple(f"tile{index:05}" for index in range(count)), cells.lay(count, shape, generator, scale), cells)
+def busyness(masks: np.ndarray) -> np.ndarray:
+    """The edges in each mask, for each pixel."""
+    return sum(np.diff(masks > 0, axis=axis).mean((-2, -1)) for axis in (-2, -1))  # type: ignore[return-value]
 
 
 def resampled(mask: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

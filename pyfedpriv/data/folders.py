@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from ..core.errors import InputError
-from .hints import read_hints
-from .images import image_files, image_reader, subfolders
+from .images.files import image_files, image_reader, subfolders
+from .images.hints import read_hints
 from .labelled import FILE_SIZE, Labelled, Split, labelled, read_archive, require_room, resized
 from .signs import synthetic_signs
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..core.errors import InputError
 from ..settings import value_type
 from .compression import Quantise, TopK
-from .covering import Covering
+from .cover.step import Covering
 from .dpsgd import PrivateSgd
 from .noise import Noise
 from .step import Step

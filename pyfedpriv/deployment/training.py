@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..chips.holdings import read_holding
 from ..core.errors import InputError
 from ..core.seeds import global_streams
 from ..core.task import Task
 from ..data.candidates import highest_label
 from ..data.folders import read_labelled
-from ..data.holdings import read_holding
 from ..data.labelled import Split
 from ..federated.averaging import check_averageable
 from ..federated.classification import as_client, checked_classifier

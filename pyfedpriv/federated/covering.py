@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from ..chips.holdings import Holding, labelled_alike, read_holding
+from ..chips.masks import read_priors
+from ..chips.scales import cut_masks, cut_priors
+from ..chips.sem.imaging_fit import require_paired
+from ..chips.sem.plain import renderer
 from ..core import limits
 from ..core.errors import InputError
 from ..data.candidates import Batch, Candidates, Pairs, Priors, require_priors
-from ..data.cover import Cover, check_labels, covered, usual_count
-from ..data.holdings import Holding, labelled_alike, read_holding
-from ..data.images import size_text
-from ..data.imaging_fit import require_paired
-from ..data.masks import read_priors
-from ..data.overlap import own_layouts, with_stand_ins
-from ..data.pairs import whole_masks
-from ..data.scales import cut_masks, cut_priors
-from ..data.sem import renderer
+from ..data.images.files import size_text
+from ..data.images.pairs import whole_masks
 from ..defences import Defence
-from ..defences.covering import GIVES_AWAY
+from ..defences.cover.drawing import Cover, check_labels, covered, usual_count
+from ..defences.cover.overlap import own_layouts, with_stand_ins
+from ..defences.cover.step import GIVES_AWAY
 from ..settings import Imaging
 from .local import Client
 

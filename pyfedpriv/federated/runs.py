@@ -12,7 +12,7 @@ from ..core.errors import InputError
 from ..core.outputs import json_bytes, read_versioned
 from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
 from ..core.written import MANIFEST, TRUTH
-from ..data.images import size_text
+from ..data.images.files import size_text
 from ..defences import NONE, Defence, tidied
 from ..models import build_segmenter
 from ..settings import Interface, Network

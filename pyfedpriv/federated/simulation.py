@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..chips.holdings import Holding, labelled_alike
+from ..chips.scales import cut_priors
+from ..chips.sem.plain import renderer
 from ..core.apart import copied
 from ..core.errors import InputError
 from ..core.progress import Progress, silent
@@ -17,10 +20,7 @@ from ..core.seeds import stream
 from ..core.task import Task
 from ..core.update import State, Update
 from ..data.candidates import Priors, highest_label
-from ..data.holdings import Holding, labelled_alike
-from ..data.images import require_one_size
-from ..data.scales import cut_priors
-from ..data.sem import renderer
+from ..data.images.files import require_one_size
 from ..defences import Defence
 from ..models import build_segmenter
 from ..models.checking import check_ignored, check_segmenter

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..chips.holdings import Holding, labelled_alike
+from ..chips.sem.plain import renderer
 from ..core.apart import copied
 from ..core.seeds import digest, stream
 from ..core.task import Task
 from ..data.candidates import highest_label
-from ..data.holdings import Holding, labelled_alike
-from ..data.images import require_one_size
-from ..data.sem import renderer
+from ..data.images.files import require_one_size
 from ..models import build_segmenter
 from ..models.checking import check_ignored, check_segmenter
 from ..models.recipe_check import check_recipe

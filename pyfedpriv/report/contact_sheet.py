@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
+from ..chips.layout.drawing import Request
+from ..chips.layout.files import layers_text
 from ..core import limits
 from ..data.candidates import Priors
-from ..data.drawing import Request
-from ..data.images import size_text
-from ..data.layout_files import layers_text
+from ..data.images.files import size_text
 from .figures import drawing, png
 
 _SAMPLES = 8

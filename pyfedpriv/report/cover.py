@@ -9,17 +9,17 @@ import cv2
 import joblib
 import numpy as np
 
+from ..chips.holdings import Holding
 from ..core.errors import InputError
 from ..core.outputs import contents, json_bytes, staged, write_files
 from ..core.progress import Progress, silent
 from ..core.written import PRIVATE, RESULT, cover_name, written
-from ..data import hints
 from ..data.candidates import Pairs, Priors
-from ..data.cover import KEPT
-from ..data.holdings import Holding
-from ..data.images import read_image
-from ..data.mask_files import mask_bytes, read_mask
-from ..defences.covering import GIVES_AWAY
+from ..data.images import hints
+from ..data.images.files import read_image
+from ..data.images.mask_files import mask_bytes, read_mask
+from ..defences.cover.drawing import KEPT
+from ..defences.cover.step import GIVES_AWAY
 from ..federated.covering import plan_cover
 
 FORMAT = 1

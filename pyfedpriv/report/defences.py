@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from ..defences import NONE, Defence
 from ..defences.dpsgd import privacy_text
-from ..experiments.defending.advice import MEANINGS, least_dice
-from ..experiments.defending.questions import HELD_BELOW
+from ..studies.defending.advice import MEANINGS, least_dice
+from ..studies.defending.questions import HELD_BELOW
 from .figures import drawing, png
 from .templates import data_uri, render
 

@@ -9,11 +9,11 @@ from ..core.devices import choose_device
 from ..core.errors import ComputationError, InputError
 from ..core.outputs import json_bytes, locked, read_versioned, write_together
 from ..core.progress import Progress, silent
-from ..experiments.defending import advice
-from ..experiments.defending.applying import lines_to_apply
-from ..experiments.defending.ladder import first_length, ladder
 from ..report.defences import defence_files
 from ..settings import Trial
+from ..studies.defending import advice
+from ..studies.defending.applying import lines_to_apply
+from ..studies.defending.ladder import first_length, ladder
 from . import driver, executors
 from .jobs.base import Reader
 from .jobs.defend import DefendJob

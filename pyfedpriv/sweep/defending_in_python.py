@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ..chips.holdings import read_holding
+from ..chips.masks import read_priors
 from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
@@ -16,14 +18,7 @@ from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import listing
 from ..data.candidates import Priors, require_priors
-from ..data.holdings import read_holding
-from ..data.masks import read_priors
 from ..defences import tidied
-from ..experiments.defending.advice import advise
-from ..experiments.defending.applying import lines_to_apply
-from ..experiments.defending.ladder import first_length, ladder
-from ..experiments.defending.roles import assign_roles
-from ..experiments.defending.study import try_defence
 from ..federated.local import check_beside_recipe
 from ..models import build_segmenter
 from ..models.recipe_check import check_recipe
@@ -32,6 +27,11 @@ from ..report.defences import defence_files
 from ..settings import Interface, Trial
 from ..settings.base import SPELLINGS
 from ..settings.conflicts import refuse_replaced, refuse_unused
+from ..studies.defending.advice import advise
+from ..studies.defending.applying import lines_to_apply
+from ..studies.defending.ladder import first_length, ladder
+from ..studies.defending.roles import assign_roles
+from ..studies.defending.study import try_defence
 
 
 def _settings(given: dict[str, Any], task: Task | None) -> Trial:

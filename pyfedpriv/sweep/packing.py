@@ -14,10 +14,10 @@ from ..core.errors import InputError
 from ..core.plugins import load_function
 from ..core.references import locate
 from ..core.seeds import digest
-from ..data import hints
-from ..data.data_bars import sidecars
-from ..data.pairing import paired
-from ..data.pairs import check_pairs
+from ..data.images import hints
+from ..data.images.data_bars import sidecars
+from ..data.images.pairing import paired
+from ..data.images.pairs import check_pairs
 
 _MOST_BYTES = 10**9  # Of real pairs. Every worker holds a copy, and a few pairs are enough.
 _INIT = "__init__.py"

@@ -12,9 +12,9 @@ from pyfedpriv.attacks.inversion.dice import trivial_scores
 from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.expected import centred
 from pyfedpriv.attacks.inversion.objective import build_objective, matching_loss, total_variation
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.layers import as_noise, attack_client, train_clients
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.settings import PRESETS, Experiment
+from pyfedpriv.studies.layers import as_noise, attack_client, train_clients
 
 QUICK = {"per_class": 3, "iterations": 3, "tune": False}
 

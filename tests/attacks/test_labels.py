@@ -11,12 +11,12 @@ from torch import nn
 from pyfedpriv.attacks.labels.guesses import forest_guesses
 from pyfedpriv.attacks.labels.views import solved
 from pyfedpriv.data.signs import synthetic_signs
-from pyfedpriv.experiments import labels as experiment
-from pyfedpriv.experiments.labels import measure_leak
 from pyfedpriv.federated import fleet, guidance
 from pyfedpriv.federated.loop import plain_mean
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.settings import Fleet, Leak
+from pyfedpriv.studies import labels as experiment
+from pyfedpriv.studies.labels import measure_leak
 
 DATA = synthetic_signs(8, 30)
 

@@ -19,13 +19,13 @@ from pyfedpriv.attacks.replay.regression import Regression, _fit
 from pyfedpriv.attacks.replay.sketches import Whitening
 from pyfedpriv.attacks.unmixing.probe import Effects
 from pyfedpriv.audit.verdicts import _layer, judge
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.sem.microscope import Microscope
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.microscope import Microscope
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.layers import as_noise
+from pyfedpriv.studies.layers import as_noise
 
 CODE = """
 import torch

@@ -14,15 +14,15 @@ from pyfedpriv.attacks.unmixing.mixture import Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe
 from pyfedpriv.attacks.unmixing.search import search
 from pyfedpriv.audit.verdicts import judge
+from pyfedpriv.chips.sem.conditions import REACH, Conditions
+from pyfedpriv.chips.sem.plain import render
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch
-from pyfedpriv.data.conditions import REACH, Conditions
-from pyfedpriv.data.sem import render
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.layers import as_noise
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.settings import Imaging, Training
+from pyfedpriv.studies.layers import as_noise
 
 CPU = torch.device("cpu")
 QUICK = Unmixing(batches=3)

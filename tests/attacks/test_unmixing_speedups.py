@@ -13,9 +13,9 @@ from pyfedpriv.attacks.records.gradients import gradients_at
 from pyfedpriv.attacks.unmixing import rendering, runners
 from pyfedpriv.attacks.unmixing.mixture import Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe, joined
+from pyfedpriv.chips.sem import plain as sem
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
-from pyfedpriv.data import sem
 from pyfedpriv.data.candidates import Batch
 from pyfedpriv.engine.tracing import UnsupportedError
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet

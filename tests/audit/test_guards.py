@@ -11,11 +11,11 @@ from pyfedpriv import Attack, ComputationError, InputError, Observer, Task, Unmi
 from pyfedpriv.attacks.unmixing.gradients import some_channels
 from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.verdicts import MOST_DISTANCE
+from pyfedpriv.chips.sem.plain import render
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.outputs import json_bytes
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
-from pyfedpriv.data.sem import render
-from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.defences import Defence
 from pyfedpriv.defences.payload import Payload
 from pyfedpriv.federated.local import Client, train_locally

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pyfedpriv.audit.observed import attack_observed, from_run
-from pyfedpriv.data.masks import read_priors, write_masks
-from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.chips.masks import read_priors, write_masks
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.settings import Attack, Interface
 from pyfedpriv.sweep.driver import plan_sweep
 from pyfedpriv.sweep.jobs import JOBS

@@ -5,9 +5,9 @@ import gdstk
 import numpy as np
 import pytest
 
+from pyfedpriv.chips.masks import read_masks, read_priors
 from pyfedpriv.core import limits
 from pyfedpriv.core.errors import InputError
-from pyfedpriv.data.masks import read_masks, read_priors
 
 DRAW = ("--layer", "metal=1/0", "--boundary", "9/0", "--size", 8, "--out", "scll")
 

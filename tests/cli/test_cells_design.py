@@ -9,9 +9,9 @@ import pytest
 from klayout_view import covered, read
 from PIL import Image
 
+from pyfedpriv.chips.layout import designs
+from pyfedpriv.chips.masks import read_masks, read_priors, write_masks
 from pyfedpriv.core import limits
-from pyfedpriv.data import designs
-from pyfedpriv.data.masks import read_masks, read_priors, write_masks
 
 DRAW = ("--design", "--layer=metal=1/0", "--size=8", "--nm-per-pixel=500", "--out=scll")
 

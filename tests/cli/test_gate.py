@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from pyfedpriv.attacks.unmixing.calibration import Calibrated, Estimate
 from pyfedpriv.attacks.unmixing.unmixer import Fitted, Unmixed
 from pyfedpriv.audit.verdicts import cleared, judge
-from pyfedpriv.data.conditions import Conditions
+from pyfedpriv.chips.sem.conditions import Conditions
 
 
 @pytest.fixture

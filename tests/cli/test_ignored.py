@@ -12,14 +12,14 @@ from torch.nn import functional
 
 from pyfedpriv import InputError, Observer, Task, make_task, read_priors
 from pyfedpriv.attacks.inversion.dice import dice
-from pyfedpriv.data.microscope import Microscope
-from pyfedpriv.data.sem import renderer
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.defending.roles import assign_roles
-from pyfedpriv.experiments.defending.study import try_defence
+from pyfedpriv.chips.sem.microscope import Microscope
+from pyfedpriv.chips.sem.plain import renderer
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.models.losses import Head
 from pyfedpriv.settings import Imaging, Trial
 from pyfedpriv.settings.interface import LOSSES
+from pyfedpriv.studies.defending.roles import assign_roles
+from pyfedpriv.studies.defending.study import try_defence
 
 SMALL = ("--width", 4, "--depth", 1, "--rounds", 2, "--epochs", 1, "--images", 16)
 CLIENTS = ("--client", "void/metal", "--client", "void/diffusion")

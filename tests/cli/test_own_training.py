@@ -11,12 +11,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from pyfedpriv import make_task, read_update
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.defending.ladder import ladder
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.models import build_segmenter
 from pyfedpriv.models.recipe_check import check_recipe
 from pyfedpriv.settings import Network
+from pyfedpriv.studies.defending.ladder import ladder
 from pyfedpriv.sweep.driver import plan_sweep
 from pyfedpriv.sweep.worker import SHARED, Order, carry_out, version
 

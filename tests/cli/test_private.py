@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 import pyfedpriv
-from pyfedpriv.data.imaging_fit import FittedImaging
+from pyfedpriv.chips.sem.imaging_fit import FittedImaging
 
 
 def picture_sizes(page):

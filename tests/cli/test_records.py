@@ -16,10 +16,10 @@ import pyfedpriv
 from pyfedpriv.attacks.records.gradients import gradients_at
 from pyfedpriv.attacks.records.regression import Weighed
 from pyfedpriv.attacks.records.views import replayed
+from pyfedpriv.audit.examples import Examples, members_of
 from pyfedpriv.audit.metrics import record_metrics
 from pyfedpriv.audit.records import Records, _doubts
 from pyfedpriv.core.progress import silent
-from pyfedpriv.data.examples import Examples, members_of
 from pyfedpriv.models.tasks import build_task
 from pyfedpriv.report.records import records_files
 from pyfedpriv.settings import Interface

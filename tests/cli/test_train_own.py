@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from pyfedpriv import ComputationError
-from pyfedpriv.data.holdings import read_holding
-from pyfedpriv.data.masks import write_masks
+from pyfedpriv.chips.holdings import read_holding
+from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.federated.steering import steer, steering
 from pyfedpriv.federated.workloads import holder
 from pyfedpriv.models import load_model

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pyfedpriv.data.masks import write_masks
+from pyfedpriv.chips.masks import write_masks
 
 ATTACK = ("attack", "--priors", "scll", "--run", "run", "--batches", 3)
 NAME = "<script>alert(1)<|script> & 'a $x$"

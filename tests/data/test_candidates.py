@@ -11,13 +11,13 @@ from PIL import Image
 
 from pyfedpriv import Attack, InputError, read_priors
 from pyfedpriv.attacks.unmixing.requirements import check_priors
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.sem.conditions import Conditions
+from pyfedpriv.chips.sem.imaging_fit import fit_imaging
+from pyfedpriv.chips.sem.microscope import Microscope
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.data.candidates import Masks, Pairs
-from pyfedpriv.data.conditions import Conditions
-from pyfedpriv.data.imaging_fit import fit_imaging
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.microscope import Microscope
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.defending.roles import assign_roles
+from pyfedpriv.studies.defending.roles import assign_roles
 from pyfedpriv.sweep.driver import plan_sweep
 from pyfedpriv.sweep.jobs import JOBS
 

@@ -11,13 +11,13 @@ from torch import nn
 
 import pyfedpriv
 from pyfedpriv import InputError
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.sem.microscope import Microscope
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.data.candidates import Batch, Masks
-from pyfedpriv.data.cover import KEPT, Cover, Lookalike, covered
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.microscope import Microscope
-from pyfedpriv.data.pairs import read_pairs
-from pyfedpriv.data.synthetic import synthetic_priors
-from pyfedpriv.experiments.defending.applying import lines_to_apply
+from pyfedpriv.data.images.pairs import read_pairs
+from pyfedpriv.defences.cover.drawing import KEPT, Cover, Lookalike, covered
+from pyfedpriv.studies.defending.applying import lines_to_apply
 
 SCOPE = Microscope(0.3, 0.3, 0.55, 0.2, 0.1, 0, 0.05, 0.02, 0.01, 0.05, 0.5, 0, 0, 0)
 COVER = "cover", "--client=lab", "--priors=cells"

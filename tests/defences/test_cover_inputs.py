@@ -10,14 +10,14 @@ from pair_folders import write_pairs
 
 import pyfedpriv
 from pyfedpriv import InputError
+from pyfedpriv.chips.holdings import read_holding
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.sem.imaging_fit import require_paired
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
-from pyfedpriv.data.cover import Lookalike
-from pyfedpriv.data.holdings import read_holding
-from pyfedpriv.data.images import read_image
-from pyfedpriv.data.imaging_fit import require_paired
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.overlap import own_layouts, with_stand_ins
-from pyfedpriv.experiments.defending.roles import assign_roles
+from pyfedpriv.data.images.files import read_image
+from pyfedpriv.defences.cover.drawing import Lookalike
+from pyfedpriv.defences.cover.overlap import own_layouts, with_stand_ins
+from pyfedpriv.studies.defending.roles import assign_roles
 
 COVER = "cover", "--client=lab", "--priors=chips", "--out=out"
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 from fake_gpu import fake_gpu
 
-from pyfedpriv.data.masks import write_masks
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.data.signs import synthetic_signs
-from pyfedpriv.data.synthetic import synthetic_priors
 from pyfedpriv.sweep import executors
 from pyfedpriv.sweep.worker import carry_out
 

@@ -10,13 +10,13 @@ from pyfedpriv import Observer, Task, Unmixing, Update
 from pyfedpriv.attacks.inversion import fused
 from pyfedpriv.attacks.unmixing import bank, mixture
 from pyfedpriv.attacks.unmixing.probe import Probe
+from pyfedpriv.chips.sem.conditions import Conditions
 from pyfedpriv.core.apart import plain_torch
 from pyfedpriv.core.devices import choose_device, tensor_float
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Pairs
-from pyfedpriv.data.conditions import Conditions
-from pyfedpriv.engine.one_copy import PlannedModel
-from pyfedpriv.engine.training import named_tensors
+from pyfedpriv.engine.training.one_copy import PlannedModel
+from pyfedpriv.engine.training.recording import named_tensors
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 
 

@@ -16,7 +16,7 @@ from pyfedpriv.engine.grouped import convolve
 from pyfedpriv.engine.layers import layers
 from pyfedpriv.engine.plan import Plan
 from pyfedpriv.engine.tracing import trace
-from pyfedpriv.engine.training import named_tensors
+from pyfedpriv.engine.training.recording import named_tensors
 
 # Each takes whole copies; one copy is shared; every copy is shared.
 THREADS = st.sampled_from([1, 2, 9])

@@ -18,7 +18,7 @@ from pyfedpriv.attacks.replay.runner import Runner
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch
-from pyfedpriv.engine.side_by_side import PlannedCopies, SideBySide, VmappedCopies
+from pyfedpriv.engine.training.side_by_side import PlannedCopies, SideBySide, VmappedCopies
 from pyfedpriv.models import channels_last
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
 

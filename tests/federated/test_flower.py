@@ -14,8 +14,8 @@ from isolated import isolated
 from torch import nn
 
 from pyfedpriv import InputError, record_flower
-from pyfedpriv.data.masks import write_masks
-from pyfedpriv.data.synthetic import synthetic_priors
+from pyfedpriv.chips.masks import write_masks
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.defences import Defence
 from pyfedpriv.federated.runs import Run
 

@@ -7,8 +7,8 @@ from PIL import Image
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, Task
+from pyfedpriv.chips.holdings import read_holding
 from pyfedpriv.core.update import snapshot
-from pyfedpriv.data.holdings import read_holding
 from pyfedpriv.federated.guidance import combined, explore, normalised, schedule
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.federated.loop import Federation, plain_mean

@@ -68,7 +68,8 @@ def launches(capability, model):
     from triton.backends.compiler import GPUTarget
 
     from pyfedpriv.attacks.inversion import fused
-    from pyfedpriv.engine import one_copy, plan
+    from pyfedpriv.engine import plan
+    from pyfedpriv.engine.training import one_copy
     from pyfedpriv.models.segmenters import UNet
 
     card = SimpleNamespace(

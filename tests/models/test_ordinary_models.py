@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyfedpriv
 from pyfedpriv.attacks.records.views import replayed
+from pyfedpriv.audit.examples import Examples
 from pyfedpriv.core.progress import silent
 from pyfedpriv.core.update import snapshot
-from pyfedpriv.data.examples import Examples
 from pyfedpriv.models.tasks import build_task, classifier_shape
 from pyfedpriv.settings import Interface
 

@@ -14,8 +14,8 @@ from torch.nn.utils import prune
 
 import pyfedpriv
 from pyfedpriv import InputError, Inversion, Unmixing, make_task
+from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.data.candidates import Masks
-from pyfedpriv.data.synthetic import synthetic_priors
 
 QUICK = Unmixing(batches=3)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ...chips.sem.plain import renderer
 from ...core.seeds import stream
 from ...core.update import State
 from ...data.candidates import Candidates
-from ...data.sem import renderer
 from ...settings import Imaging
 from .objective import Objective
 

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...chips.sem.conditions import Conditions
 from ...core.errors import InputError
 from ...core.progress import Progress
 from ...core.task import Task
 from ...data.candidates import Candidates
-from ...data.conditions import Conditions
 from ...models.recipes import contained, recipe_title
 from .constants import RENDERS, SAME_VIEW, VIEW_STEPS, VIEWS
 from .observing import RecipeObserver

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...chips.sem.conditions import Conditions
+from ...chips.sem.microscope import Microscope
 from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Batch, Candidates, Masks, bent, rendered_twins
-from ...data.conditions import Conditions
-from ...data.microscope import Microscope
 from ..unmixing.search import starts
 from .constants import (
     BETTER_READ,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...core.task import Task
-from ...engine.side_by_side import Batches
+from ...engine.training.side_by_side import Batches
 from .constants import BATCH, CLEARLY_BETTER, LEAST_LIKENESS, LONG, RATE_GRID, RATE_REACH, RATES, SHORT
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ...chips.sem.microscope import Microscope
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
 from ...core.update import Update
-from ...data.microscope import Microscope
 from ...defences import Defence
 from ..unmixing.calibration import Calibrated
 from ..unmixing.constants import WORST_RATIO

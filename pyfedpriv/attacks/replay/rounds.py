@@ -19,9 +19,9 @@ from ...data.candidates import Batch
 from ...defences import Defence
 from ...defences.payload import Payload
 from ...engine.race import Choice, Winner
-from ...engine.side_by_side import SideBySide, side_by_side
-from ...engine.training import named_tensors
-from ...engine.under_autograd import PLAIN, Planner
+from ...engine.training.recording import named_tensors
+from ...engine.training.side_by_side import SideBySide, side_by_side
+from ...engine.training.under_autograd import PLAIN, Planner
 from ...models.recipes import run_recipe
 from .recipes import Usual
 

@@ -13,8 +13,8 @@ import torch
 
 from ...core.plugins import MODULE_PREFIX
 from ...engine.race import Choice, Winner
-from ...engine.side_by_side import SideBySide
 from ...engine.tracing import saved_bytes
+from ...engine.training.side_by_side import SideBySide
 from ..unmixing.runners import memory_budget
 from .constants import BATCH, MOST_SIDE_BY_SIDE, ROW_COPIES, WORTH_WORKERS
 from .recipes import Usual

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...chips.sem.conditions import Conditions
 from ...core.seeds import stream
 from ...data.candidates import Batch, Candidates
-from ...data.conditions import Conditions
-from ...data.cover import covered, shows_outline
+from ...defences.cover.drawing import covered, shows_outline
 from ..unmixing.calibration import Calibrated
 from .clients import Clients, Plan
 

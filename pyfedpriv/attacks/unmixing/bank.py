@@ -7,10 +7,10 @@ from itertools import cycle
 import numpy as np
 import torch
 
+from ...chips.sem.conditions import Conditions
 from ...core.devices import on_device
 from ...core.seeds import stream
-from ...data.candidates import Batch, Candidates, Draw, bent, rendered_twins
-from ...data.conditions import Conditions
+from ...data.candidates import Appearance, Batch, Candidates, Draw, bent, rendered_twins
 from .constants import BATCH
 from .probe import Effects, Probe, joined
 from .rendering import rendering_on
@@ -35,7 +35,7 @@ def decoys(draws: list[Draw], generator: np.random.Generator) -> Draw:
     """Priors turned and bent until they are no layouts. Pictures of something else then have a class to go to."""
     turns = cycle(draws)
 
-    def draw(count: int, conditions: Conditions) -> Batch:
+    def draw(count: int, conditions: Appearance) -> Batch:
         masks = np.stack([bent(next(turns)(1, conditions).masks[0], generator) for _ in range(count)])
         return Batch(conditions.fed(conditions.render(masks, generator)), masks)
 

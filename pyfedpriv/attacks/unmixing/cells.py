@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
+from ...chips.sem.conditions import Conditions
 from ...core.seeds import stream
 from ...core.update import Update
 from ...data.candidates import Candidates
-from ...data.conditions import Conditions
 from .bank import Bank
 from .constants import (
     CELL_IMAGES,

@@ -1,4 +1,4 @@
-"""Rendering masks on a GPU, by the model of `data/sem.py`. The random numbers are the GPU's, so they differ."""
+"""Rendering masks on a GPU, by the model of `chips/sem/plain.py`. The random numbers are the GPU's, so they differ."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...chips.sem.conditions import Conditions
 from ...core.devices import on_device
-from ...data.conditions import Conditions
 from ...settings import Imaging
 
 

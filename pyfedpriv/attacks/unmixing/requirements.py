@@ -1,9 +1,10 @@
 """What the priors must offer before an attack starts."""
 
+from ...chips.layout.tiled import Tiles
 from ...core import limits
 from ...core.errors import InputError
 from ...core.update import listing
-from ...data.candidates import Priors, Tiles
+from ...data.candidates import Priors
 from ...settings import Attack
 from .constants import LEAST_PRIORS
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import product
 
-from ...data.conditions import REACH, Conditions
-from ...data.sem import LEVELS
+from ...chips.sem.conditions import REACH, Conditions
+from ...chips.sem.plain import LEVELS
 from .constants import WORTH_A_STEP, WORTH_LEAVING
 
 _GREYS = (-1.0, -0.5, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5)  # Tried for each further label of a label map.

@@ -6,12 +6,12 @@ from functools import cache, lru_cache, partial
 
 import torch
 
+from ...chips.sem.conditions import REACH, Conditions
 from ...core.progress import Progress, silent
 from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, highest_label
-from ...data.conditions import REACH, Conditions
 from ...defences import Defence
 from ...defences.payload import Payload
 from ...engine.race import Choice

@@ -13,16 +13,16 @@ from ...attacks.unmixing.requirements import check_priors
 from ...audit.observed import Observed, attack_observed, from_checkpoints, from_run
 from ...audit.observer import check_pooling
 from ...audit.result import Result
+from ...chips.layout.tiled import Tiles
+from ...chips.layout.tiles import cells_bytes
+from ...chips.masks import read_priors
 from ...core.errors import InputError
 from ...core.release import release
 from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update, checkpoint_bytes
-from ...data.candidates import Priors, Tiles, highest_label
-from ...data.masks import read_priors
-from ...data.tiles import cells_bytes
+from ...data.candidates import Priors, highest_label
 from ...defences import Defence
-from ...experiments.layers import as_noise, attack_client, check_client, train_clients
 from ...federated.local import check_beside_recipe
 from ...federated.runs import Run
 from ...federated.simulation import split_classes
@@ -34,6 +34,7 @@ from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
 from ...settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
 from ...settings.interface import names_code
+from ...studies.layers import as_noise, attack_client, check_client, train_clients
 from .base import PACKED, Input, Job, Plan, Reader, resolved, with_code
 
 _BEFORE = "before"

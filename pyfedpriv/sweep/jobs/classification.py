@@ -14,12 +14,12 @@ from ...core.release import release
 from ...core.update import checkpoint_bytes
 from ...data.folders import read_labelled
 from ...data.partitions import check_few_classes, check_partition
-from ...experiments.labels import check_size, measure_leak
 from ...federated.classification import classifier_task
 from ...federated.fleet import after_head_start, classification, train_fleet
 from ...models import load_model
 from ...mpc.backends import NOTICES
 from ...settings import Fleet, Leak
+from ...studies.labels import check_size, measure_leak
 from .base import Input, Job, Plan, Reader
 
 _INPUTS = dict.fromkeys(["data", "model"])

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...chips.holdings import read_holding
 from ...core.errors import InputError
 from ...core.outputs import json_bytes
 from ...core.seeds import digest
 from ...core.update import State, checkpoint_bytes
-from ...data.holdings import read_holding
-from ...experiments.defending.roles import Roles, assign_roles
-from ...experiments.defending.study import try_defence
 from ...federated.local import check_beside_recipe
 from ...models import build_segmenter, load_model
 from ...models.checkpoints.matching import load_state
 from ...models.recipe_check import check_recipe
 from ...settings import Network, Trial
 from ...settings.conflicts import refuse_replaced, refuse_unused
+from ...studies.defending.roles import Roles, assign_roles
+from ...studies.defending.study import try_defence
 from .attack import check_model, read_priors_input
 from .base import Input, Job, Plan, Reader, with_code
 

@@ -1,0 +1,170 @@
+"""The images that `records` asks about, each with its mask or class, and the list of those that a client held."""
+
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from ..chips.holdings import read_holding
+from ..core import limits
+from ..core.errors import InputError
+from ..core.update import listing
+from ..data.candidates import Candidates, Masks, Pairs, numbered_alike
+from ..data.images.decoding import image_shape
+from ..data.images.files import FORMATS, image_files, image_reader, require_one_size, subfolders
+from ..data.images.hints import read_hints
+from ..data.images.pairing import holds_pairs
+from ..data.labelled import FILE_SIZE, resized
+
+_FEWEST = 10
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Candidate images in 0..1, of shape (count, channels, height, width), and their labels: masks or class numbers.
+
+    Masks that come without images have None, and are rendered. Each candidate has a name, which is its file's stem, the
+    subfolders that it lies in, and perhaps a group.
+    """
+
+    names: list[str]
+    folders: list[tuple[str, ...]]
+    groups: list[str | None]
+    images: np.ndarray | None
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def masks(self) -> Candidates:
+        return Masks(tuple(self.names), self.labels)
+
+
+def _require_count(folder: Path, count: int, values: int) -> None:
+    if count < _FEWEST:
+        raise InputError(
+            f"{folder} holds {count} candidates, and a score means something only beside others. Add similar images, "
+            f"to at least {_FEWEST}. A hundred are better."
+        )
+    if count > limits.RECORDS or count * values > limits.RECORD_VALUES:
+        raise InputError(
+            f"{folder} is past the limit of {limits.RECORDS:,} candidates, or {limits.RECORD_VALUES:,} pixels in all "
+            "their channels. Audit fewer at a time."
+        )
+
+
+def class_files(folder: Path) -> list[Path]:
+    """The images in CLASS/ and in CLASS/GROUP/. There are none if the folder is laid out for a segmenter."""
+    if image_files(folder) or holds_pairs(folder) or any(map(holds_pairs, subfolders(folder))):
+        return []
+    return [path for own in subfolders(folder) for place in (own, *subfolders(own)) for path in image_files(place)]
+
+
+def usual_shape(files: list[Path], size: int | None) -> tuple[int, ...]:
+    """The size that is given, or the one that all files have, or else that of `train`."""
+    shapes = {(size, size)} if size else set(map(image_shape, files[: limits.RECORDS]))
+    return shapes.pop() if len(shapes) == 1 else (FILE_SIZE, FILE_SIZE)
+
+
+def _class_numbers(folder: Path, classes: int) -> dict[str, int]:
+    """With a folder for each output they count in order, as in `train`. Otherwise their names must be the numbers."""
+    names = [own.name for own in subfolders(folder)]
+    names.sort(key=lambda name: (0, int(name), "") if name.isdecimal() else (1, 0, name))
+    if len(names) == classes:
+        return {name: number for number, name in enumerate(names)}
+    if strange := [name for name in names if not (name.isdecimal() and int(name) < classes)]:
+        raise InputError(
+            f"The model has {classes} classes and {folder} has {len(names)} folders, so it is unclear which class "
+            f"{strange[0]} is. Name each folder by its class's number from 0, or give every class one, even if empty."
+        )
+    return {name: int(name) for name in names}
+
+
+def read_classified(folder: Path, files: list[Path], shape: tuple[int, ...], classes: int) -> Examples:
+    """A classifier's candidates, as images of that (channels, height, width)."""
+    _require_count(folder, len(files), math.prod(shape))
+    numbers, places = _class_numbers(folder, classes), [path.parent.relative_to(folder).parts for path in files]
+    read = image_reader(files, read_hints(folder), colour=shape[0] == 3)
+    pictures = (each if each.shape[:2] == shape[1:] else resized(each, shape[1]) for each in map(read, files))
+    images = np.stack([np.atleast_3d(each).transpose(2, 0, 1) for each in pictures])
+    groups = [place[1] if place[1:] else None for place in places]
+    return Examples([path.stem for path in files], places, groups, images, np.array([numbers[p[0]] for p in places]))
+
+
+def read_segmented(folder: Path, size: int | tuple[int, ...] | None) -> Examples:
+    """A segmenter's candidates: pairs or masks, in the folder itself or in a subfolder for each group.
+
+    The pieces of an image that is cut to `size` are candidates of their own. Outside subfolders, they form a group.
+    """
+    inner = [] if (folder / "images").is_dir() else subfolders(folder)
+    places = [own for own in (folder, *inner) if image_files(own) or holds_pairs(own)]
+    if not places:
+        raise InputError(
+            f"{folder} holds no candidates. Give {FORMATS} files: for a segmenter in images/ and masks/, and for a "
+            "classifier in a folder for each class."
+        )
+    side = size if isinstance(size, int) else None
+    parts = numbered_alike([read_holding(own, size, every_piece=True).examples.resized(side) for own in places])
+    require_one_size({own: part.shape for own, part in zip(places, parts, strict=True)})
+    _require_count(folder, sum(map(len, parts)), math.prod(parts[0].shape))
+    photographs = [part.photographs for part in parts if isinstance(part, Pairs)]
+    if 0 < len(photographs) < len(parts):
+        raise InputError(f"Some folders in {folder} hold images with masks, and others only masks. Audit them apart.")
+    names = [name for part in parts for name in part.names]
+    folders = [own.relative_to(folder).parts for own, part in zip(places, parts, strict=True) for _ in part.names]
+    groups = [own[0] if own else name.rpartition("#")[0] or None for own, name in zip(folders, names, strict=True)]
+    images = np.concatenate(photographs)[:, None] if photographs else None
+    return Examples(names, folders, groups, images, np.concatenate([part.pixels for part in parts]))
+
+
+def read_names(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Give a text file in UTF-8, with a name a line.") from error
+
+
+def _composed(text: str) -> str:
+    """With each accented letter in one form. macOS writes a letter and its accent apart in the names of files."""
+    return unicodedata.normalize("NFC", text)
+
+
+def members_of(examples: Examples, lines: Iterable[str], source: str) -> np.ndarray:
+    """Which candidates these lines name: by stem, file name or path, or all of a group or of a cut image at once."""
+    by_name: defaultdict[str, list[int]] = defaultdict(list)
+    for index, name in enumerate(map(_composed, examples.names)):
+        for key in {name, name.rpartition("#")[0]} - {""}:
+            by_name[key].append(index)
+    folders = [tuple(map(_composed, folder)) for folder in examples.folders]
+    groups = [group and _composed(group) for group in examples.groups]
+    members, unknown = np.zeros(len(examples), bool), []
+    for line in filter(None, (_composed(str(line)).strip().strip('"') for line in lines)):
+        path = PureWindowsPath(line)  # It takes either kind of slash.
+        stem = path.name if path.suffix[1:].isdecimal() else path.stem  # The 2 of scan.2 is no file's ending.
+        matches = by_name.get(line) or by_name.get(path.name) or by_name.get(stem, [])
+        inside = [index for index in matches if set(folders[index]) <= set(path.parent.parts)]
+        matches = inside if inside or (path.parent.parts and line not in by_name) else matches
+        if len({folders[index] for index in matches}) > 1:
+            whole = "/".join([*folders[matches[0]], line])
+            raise InputError(f"{source} lists {line}, which several folders hold. Give its folder too, as in {whole}.")
+        matches = matches or [index for index, group in enumerate(groups) if group in (line, path.name)]
+        members[matches] = True
+        if not matches:
+            unknown.append(line)
+    if members.all() or not members.any():
+        raise InputError(
+            f"{source} names {'all' if members.any() else 'none'} of the candidates, and the metrics compare members "
+            f"with others. List those that the client held, one a line, as in {examples.names[0]}."
+        )
+    if unknown:
+        raise InputError(
+            f"{source} lists {len(unknown)} name(s) that no candidate has: {listing(unknown)}. A member that is missed "
+            f"would count as a non-member. Spell them as the candidates are, as in {examples.names[0]}, or remove them."
+        )
+    return members

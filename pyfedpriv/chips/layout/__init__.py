@@ -1,0 +1,1 @@
+"""From GDS and OASIS files to masks."""

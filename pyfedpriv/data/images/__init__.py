@@ -1,0 +1,1 @@
+"""Reading pictures, masks and pairs of them from the files that people have."""

@@ -1,0 +1,1 @@
+"""Cover: training data that hides the client's class."""

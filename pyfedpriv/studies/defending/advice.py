@@ -1,0 +1,119 @@
+"""From the trials of several defences to a verdict on each, and one recommendation."""
+
+from typing import Any
+
+from ...defences import NONE
+from ...defences.cover.step import GIVES_AWAY, NAIVE
+from .questions import HELD_BELOW, LEAKS_ABOVE, answers, bounded, cheapest, clients_needed, judged, leaks
+
+FORMAT = 1
+_GAIN = 0.01  # Of Dice. A smaller difference between two trainings is chance.
+_LEARNT = 0.1  # Of the way from marking every pixel to a Dice of 1. Short of that, Dice scores differ by chance.
+_MOST_WRONG = 0.05  # Of the audits: the rate of false alarms that verdicts are calibrated for.
+
+MEANINGS = {
+    "held": f"The 95% upper bound on every attack's AUC is below {HELD_BELOW}, and the undefended control leaked. "
+    "Under cover that is for single rounds, and pooled ones must only show no leak. "
+    "That is no proof of safety: a stronger attack, or one that watches more rounds, may succeed.",
+    "leaks": f"It did not hold, and the 95% lower bound on an attack's AUC is above {LEAKS_ABOVE}.",
+    "inconclusive": "The trials show neither.",
+}
+
+
+def _has_learnt(control: dict[str, Any]) -> bool:
+    return control["dice"] > control["trivial_dice"] + _LEARNT * (1 - control["trivial_dice"])
+
+
+def least_dice(control: dict[str, Any], dice_loss: float) -> float:
+    """The Dice score below which a defence has ruined the model. One that has learnt nothing cannot be ruined."""
+    return max(control["dice"] - dice_loss, control["trivial_dice"]) if _has_learnt(control) else 0.0
+
+
+def _false_alarms(rows: list[dict[str, Any]]) -> list[str]:
+    """A warning if, under any defence, the adapted attack named a wrong class more often than it should."""
+    counts = {row["defence"]: row["verdicts"] for row in rows if row.get("verdicts")}
+    cases = [
+        f"{own['wrong']} of {own['audits']} audits under {defence} (and the right one in {own['right']})"
+        for defence, own in counts.items()
+        if own["wrong"] > _MOST_WRONG * own["audits"]
+    ]
+    text = (
+        f"The adapted attack named a wrong class in {'; '.join(cases)}. That is above {_MOST_WRONG:.0%}, so do not "
+        "trust the classes that it names, and a better informed observer may beat its AUCs. The priors may be unlike "
+        "the clients' images: give real pairs as priors."
+    )
+    return [text] if cases else []
+
+
+def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) -> dict[str, Any]:
+    worst = least_dice(control, dice_loss)
+    return {key: value for key, value in point.items() if key not in ("format", "settings")} | {
+        **judged(point, control),
+        "ruins_model": point is not control and (bool(point["diverged"]) or point["dice"] < worst),
+    }
+
+
+def _worth(control: dict[str, Any], chosen: dict[str, Any], drawn: bool) -> str | None:
+    """Whether a client gains by federating under the chosen setting, against training alone, which sends nothing."""
+    ways = {name: own for name, own in (control.get("alone") or {}).items() if own}
+    if not ways or not _has_learnt(control):
+        return None
+    called, parts, gains = {"plain": "alone", "cover": "alone with cover"}, [], []
+    others = "all classes, the drawn clients' included" if drawn else "all clients' images"
+    for where, key, figure in (("its own images", "own", "dice"), (others, "all", "dice_of_all")):
+        name = max(ways, key=lambda name: ways[name][key])
+        parts.append(f"{chosen[figure]:.3f} on {where}, against {ways[name][key]:.3f} {called[name]}")
+        gains += [where] * (chosen[figure] > ways[name][key] + _GAIN)
+    under = "undefended" if chosen["defence"] == NONE else f"under {chosen['defence']}"
+    verdict = f"Federating {under} gains on {' and on '.join(gains)}" if gains else f"Federating {under} gains nothing"
+    advice = "" if gains else " A client that trains alone sends no update, and gives nothing away."
+    return f"{verdict}. A client's Dice is {'; and '.join(parts)}.{advice}"
+
+
+def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) -> dict[str, Any]:
+    """Judge each defence, and recommend one that held. `drawn` says that some clients were drawn from the priors."""
+    control = next(point for point in points if point["defence"] == NONE)
+    rows = [_judged(point, control, dice_loss) for point in points]
+    held = [row for row in rows if row["verdict"] == "held"]
+    usable, best = [row for row in rows if row["dice"] is not None and not row["ruins_model"]], None
+    usable = [row for row in usable if NAIVE not in row["defence"]]
+    if not _has_learnt(control):
+        summary = "No recommendation: the model has learnt nothing yet. Even undefended, it has not learnt to segment."
+        action = (
+            f"Its Dice is {control['dice']:.3f}, and marking every pixel gives {control['trivial_dice']:.3f}. Train "
+            "for more rounds, or start from trained weights, and run this again."
+        )
+    elif not leaks(control) or bounded(control):
+        summary = "No recommendation: the attacks did not succeed even without a defence, so no defence was tested."
+        action = "That is no sign of safety. Check that the priors are like the clients' images, or run more trials."
+    elif best := cheapest([row for row in usable if row["verdict"] == "held"]):
+        summary = f"The cheapest setting that held is {best['defence']}."
+        action = (
+            f"Have every client apply it. The model's Dice goes from {control['dice']:.3f} to {best['dice']:.3f}. "
+            "It held against these attacks, which is no proof of safety."
+        )
+        action += "".join(f" {text}" for keep, text in GIVES_AWAY.items() if f"keep={keep}" in best["defence"])
+    else:
+        summary = "No defence held without ruining the model." if held else "No defence held."
+        action = (
+            "Assume that whoever sees an update can tell which of these classes its client holds. Share updates only "
+            "with parties who may know that."
+        )
+        if sizes := [size for row in usable if (size := clients_needed(row))]:
+            action += (
+                " If it is enough to hide who holds a class, use secure aggregation with more clients: "
+                f"at {min(sizes)}, the attack could no longer tell."
+            )
+        if any(row["verdict"] == "inconclusive" and not row["ruins_model"] for row in rows):
+            action += " More trials may settle the inconclusive settings."
+    return {
+        "format": FORMAT,
+        "summary": summary,
+        "action": action,
+        "recommended": best and best["defence"],
+        "questions": answers(rows, control, usable if _has_learnt(control) else []),
+        "alone": control.get("alone"),
+        "worth_federating": _worth(control, best or control, drawn),
+        "defences": rows,
+        "warnings": _false_alarms(rows),
+    }

@@ -1,0 +1,237 @@
+"""Fresh one-round clients from one checkpoint, and the attacks on what they send.
+
+The attacks get updates and priors. The classes that clients hold only label their scores afterwards.
+"""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...attacks.replay.replayer import Replayer
+from ...attacks.unmixing.unmixer import Unmixer
+from ...audit.auc import Auc, auc_of
+from ...audit.verdicts import judge
+from ...core.errors import ComputationError
+from ...core.seeds import stream
+from ...core.task import Task
+from ...core.update import Update, rounded_like
+from ...data.candidates import Batch
+from ...defences.cover.drawing import Lookalike
+from ...federated.covering import under_cover
+from ...federated.local import Client, train_locally
+from ...federated.loop import Federation, plain_mean
+from ...federated.simulation import fresh_client
+from ...settings import Attack, Training, Trial
+from .roles import Roles
+
+SIZES = (2, 5, 20, 50)
+_GROUP = 24
+_CLEAR_LEAK = 0.8
+_WATCHED = 24  # Clients under cover whose rounds are pooled. Each further round has to be trained.
+_COVER_REPLAYS = 24  # For each class.
+_OBSERVER = 1  # Its place in a secure mean. The client under attack has place 0.
+
+
+@dataclass(frozen=True)
+class _Subject:
+    label: str
+    samples: int
+    updates: list[Update]
+
+
+class BrokenScoreError(ComputationError):
+    """An attack failed, which says nothing about the defence."""
+
+
+class _Scores:
+    """For each attack and class: whether each trial held that class, and its score."""
+
+    def __init__(self) -> None:
+        self._pairs: defaultdict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
+
+    def add(self, attack: str, label: str, member: bool, score: float) -> None:
+        if not np.isfinite(score):  # It would tie with every other, and the defence would seem to hold.
+            raise BrokenScoreError(f"The {attack} attack gave a score that is not finite. Try a weaker setting.")
+        self._pairs[attack, label].append((member, score))
+
+    def _by_class(self, attack: str) -> list[tuple[Auc, str]]:
+        columns = {label: list(zip(*own, strict=True)) for (name, label), own in self._pairs.items() if name == attack}
+        return [(auc_of(*map(np.array, own)), label) for label, own in columns.items() if len(set(own[0])) > 1]
+
+    def best(self, attack: str) -> tuple[Auc, str]:
+        """An attack's AUC for the class on which it did best, and that class."""
+        return max(self._by_class(attack), key=lambda found: found[0].high + found[0].auc)
+
+    def aucs(self) -> dict[str, Auc]:
+        return {
+            name: self.best(name)[0] for name in dict.fromkeys(name for name, _ in self._pairs) if self._by_class(name)
+        }
+
+
+def _as_recipe(task: Task, training: Training) -> Task:
+    """The task, with the built-in training as a recipe that the observer can replay."""
+
+    def train(model: torch.nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
+        generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        train_locally(dataclasses.replace(task, model=model), Client(images[:, :1], labels), training, generator)
+
+    return task if task.train else dataclasses.replace(task, train=train)
+
+
+class Trials:
+    def __init__(self, federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> None:
+        self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
+        self._defence, self._labels = federation.payload.defence, sorted({each.label for each in roles.training})
+        self._generator = stream(federation.seed, "trials")
+        attack = Attack().knowing_size([len(client) for client in federation.clients])
+        # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
+        self._join(0)
+        bare = federation.trained(0, federation.training.updated({"defence": None}))
+        lesson = Update(federation.state, bare)
+        self._plain = Unmixer(federation.task, lesson, roles.priors, attack, federation.seed, device)
+        self._fitted = self._plain.fit(lesson)[0]
+        self._adapted, self._replayer = None, None
+        declared = dataclasses.replace(lesson, defence=federation.training.defence)
+        if self._defence.changes_entries:
+            self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
+        if federation.task.train or self._defence.cover:
+            task, microscope = federation.task, None
+            if self._defence.cover:  # The observer has real pairs of its own, from the first client's microscope.
+                pairs = fresh_client(roles.training[0], settings.simulation, self._generator, "cpu")
+                real = Batch(pairs.images[:, 0].numpy(), pairs.labels[:, 0].numpy().astype(np.int8))
+                task, attack = _as_recipe(task, federation.training), attack.updated({"replays": _COVER_REPLAYS})
+                microscope = Lookalike.fitted(real, self._generator).microscope
+            sent = federation.defended(bare, "lesson")
+            own = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
+            self._replayer = Replayer(own, dataclasses.replace(declared, sent=sent), microscope)
+
+    def _join(self, number: int) -> str:
+        """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
+        holding, generator = self._roles.training[number % len(self._roles.training)], self._generator
+        own = fresh_client(holding, self._settings.simulation, generator, self._device)
+        self._federation.clients = [under_cover(own, self._federation.training.defence, self._roles.priors, generator)]
+        self._federation.round += 1
+        return holding.label
+
+    def _subject(self, number: int, pool: int) -> _Subject:
+        """A fresh client to attack, with `pool` updates from the checkpoint that differ in the defence's randomness.
+
+        A cover is made once, so under cover they differ in their batches.
+        """
+        federation, label, updates = self._federation, self._join(number), []
+        own = federation.trained(0, federation.training)
+        for turn in range(pool):
+            if turn and (self._defence.trains or self._defence.cover):
+                federation.round += 1
+                own = federation.trained(0, federation.training)
+            sent = federation.defended(own, turn)
+            updates.append(Update(federation.state, sent, federation.round, (0,), federation.training.defence))
+        return _Subject(label, len(federation.clients[0]), updates)
+
+    def _shares(self, update: Update) -> np.ndarray:
+        """Each class's share by the plain attack. They are not cut off at 0 and 1 here, or small ones would tie."""
+        readings = self._plain.readings(update, self._fitted)
+        weights = self._plain.calibrated(readings, self._fitted.adam).weights
+        return np.sum([weights[one.evidence] * one.amounts / max(abs(one.amounts).sum(), 1e-30) for one in readings], 0)
+
+    def _likelihoods(self, unmixer: Unmixer, updates: Sequence[Update]) -> np.ndarray:
+        """The adapted attack on the mean of some updates: how much likelier each class is than the others."""
+        sent = rounded_like(plain_mean((each.sent for each in updates), [1] * len(updates)), updates[0].sent)
+        mean = dataclasses.replace(updates[0], sent=sent, clients=updates[0].clients * len(updates))
+        return np.sum([own.contrasts(seen) for _, own, seen in unmixer.regressions(mean, self._fitted)], 0)
+
+    def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
+        """Each attack's scores by class. The plain one sees `public`, and the adapted one `known`, a round each."""
+        scores = {"plain": self._shares(public)}
+        if self._adapted is None:
+            scores["adapted"] = scores["plain"] if known[0] is public else self._shares(known[0])
+        else:
+            scores["adapted"] = self._likelihoods(self._adapted, known[:1])
+            scores |= {"pooled": self._likelihoods(self._adapted, known)} if len(known) > 1 else {}
+        if self._replayer:
+            scores["replayed"] = np.mean([self._replayer.shares(update) for update in known], 0)
+        return scores
+
+    def _mean(self, members: Sequence[_Subject], turn: int) -> Update:
+        updates, state = [member.updates[turn] for member in members], self._federation.state
+        mean = rounded_like(plain_mean((each.sent for each in updates), [m.samples for m in members]), state)
+        sent = self._federation.payload.completed(state, mean)
+        return dataclasses.replace(updates[0], sent=sent, clients=tuple(range(len(members))))
+
+    def _attack_mean(self, members: Sequence[_Subject]) -> dict[str, np.ndarray]:
+        """Attack a secure mean: plainly as an outsider, and adapted as a client that takes out its own update."""
+        others = [member for place, member in enumerate(members) if place != _OBSERVER]
+        known = [self._mean(others, turn) for turn in range(len(members[0].updates))]
+        return self._attacks(self._mean(members, 0), known)
+
+    def _score_secure(self, subject: _Subject, group: Sequence[_Subject], size: int, scores: _Scores) -> None:
+        """Score whether a class is in a secure mean at all and, if one client has it, whether that is the subject."""
+        for label in self._labels:
+            at, member = self._plain.names.index(label), subject.label == label
+            holders, rest = (
+                [s for s in group if s is not subject and (s.label == label) == has] for has in (True, False)
+            )
+            drawn = self._generator.choice(len(rest), size - 1, replace=size - 1 > len(rest))
+            members = [subject, *(rest[index] for index in drawn)]
+            found = self._attack_mean(members)
+            for attack, values in found.items():
+                scores.add(attack, label, member, values[at])
+            if not member:
+                members[self._generator.integers(1, size)] = holders[self._generator.integers(len(holders))]
+                found = self._attack_mean(members)
+            scores.add("which", label, member, found.get("replayed", found.get("pooled", found["adapted"]))[at])
+
+    def _watched(self, label: str, count: int) -> dict[str, Any]:
+        """The AUC for one class, over fresh clients whose rounds are pooled. The best of all would pass for a leak."""
+        assert self._replayer
+        scores, rounds, at = _Scores(), self._settings.pool, self._plain.names.index(label)
+        for subject in (self._subject(number, rounds) for number in range(count)):
+            share = np.mean([self._replayer.shares(update)[at] for update in subject.updates])
+            scores.add("pooled", label, subject.label == label, float(share))
+        return scores.aucs()["pooled"]._asdict() | {"clients": count, "rounds": rounds}
+
+    def run(self) -> dict[str, Any]:
+        """Attack fresh clients, and return the AUCs. They come in groups, from which secure means are drawn."""
+        clients, secure = len(self._roles.training), self._defence.secure
+        by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
+        per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
+        if self._defence.cover:  # The worst of many classes passes for a leak by chance, unless each has its trials.
+            total = total * len(self._labels) // 2
+        done, verdicts = 0, Counter[str]()
+        watching = self._defence.cover and not (secure or self._defence.random) and self._settings.pool > 1
+        for numbers in np.array_split(np.arange(total), max(1, total // per_group)):
+            # Pooling DP-SGD means training again, so the first group shows whether that is needed.
+            pool = self._settings.pool if self._defence.random and (done or not self._defence.trains) else 1
+            group = [self._subject(int(number), pool) for number in numbers]
+            for subject in group:
+                for size, scores in by_size.items() if secure else ():
+                    self._score_secure(subject, group, size, scores)
+                for attack, values in () if secure else self._attacks(subject.updates[0], subject.updates).items():
+                    for label in self._labels:
+                        score = values[self._plain.names.index(label)]
+                        by_size[clients].add(attack, label, subject.label == label, score)
+                if self._adapted and not (secure or done):
+                    unmixed = self._adapted.unmix(subject.updates[0], fit=(self._fitted, False))
+                    called = {name for name, verdict in judge(unmixed).classes.items() if verdict == "present"}
+                    verdicts.update(audits=1, right=subject.label in called, wrong=bool(called - {subject.label}))
+            done += len(group)
+            enough = not secure or 2 * done >= total
+            if enough and max(auc.low for auc in by_size[clients].aucs().values()) > _CLEAR_LEAK:
+                watching = False
+                break
+        count = max(min(total, _WATCHED), 2 * clients)
+        tables = {
+            size: {name: auc._asdict() for name, auc in scores.aucs().items()} for size, scores in by_size.items()
+        }
+        return {
+            "trials": done,
+            "attacks": tables[clients],
+            "by_clients": [{"clients": size, "attacks": table} for size, table in tables.items()] if secure else None,
+            "many_rounds": self._watched(by_size[clients].best("replayed")[1], count) if watching else None,
+            "verdicts": {name: int(count) for name, count in verdicts.items()} or None,
+        }
