@@ -1,10 +1,9 @@
-"""The images that `records` asks about, each with its mask or class, and the list of those that a client held."""
+"""Reading the images that `records` asks about, and the list of those that a client held."""
 
 import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -13,7 +12,8 @@ from ..chips.holdings import read_holding
 from ..core import limits
 from ..core.errors import InputError
 from ..core.update import listing
-from ..data.candidates import Candidates, Masks, Pairs, numbered_alike
+from ..data.candidates import Pairs, numbered_alike
+from ..data.examples import Examples
 from ..data.images.decoding import image_shape
 from ..data.images.files import FORMATS, image_files, image_reader, require_one_size, subfolders
 from ..data.images.hints import read_hints
@@ -21,28 +21,6 @@ from ..data.images.pairing import holds_pairs
 from ..data.labelled import FILE_SIZE, resized
 
 _FEWEST = 10
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Candidate images in 0..1, of shape (count, channels, height, width), and their labels: masks or class numbers.
-
-    Masks that come without images have None, and are rendered. Each candidate has a name, which is its file's stem, the
-    subfolders that it lies in, and perhaps a group.
-    """
-
-    names: list[str]
-    folders: list[tuple[str, ...]]
-    groups: list[str | None]
-    images: np.ndarray | None
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    @property
-    def masks(self) -> Candidates:
-        return Masks(tuple(self.names), self.labels)
 
 
 def _require_count(folder: Path, count: int, values: int) -> None:

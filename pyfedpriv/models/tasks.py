@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..audit.examples import Examples
 from ..core.apart import plain_torch
 from ..core.errors import InputError
 from ..core.plugins import load_function
 from ..core.task import Recipe, Task
 from ..data.candidates import Priors, highest_label, require_priors
+from ..data.examples import Examples
 from ..settings.interface import Interface, names_code, numbers
 from .checking import check_ignored, check_parts, refuse, trying
 from .losses import Head, Loss
