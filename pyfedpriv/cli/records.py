@@ -107,4 +107,5 @@ def records(
     if groups := list(result.groups.items())[:_SHOWN]:
         display.table(["group", "share"], [[name, share_text(share)] for name, share in groups])
     display.warn(*result.warnings)
-    click.echo(f"Wrote report.html and result.json to {out}. Do not forward its private/, which shows the images.")
+    click.echo(f"Wrote report.html and result.json to {out}")
+    display.private_folder(out)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ...core.errors import InputError
 from ...core.update import State, check_state, listing
 from ..checking import check_parts
+from .conventions import adapter_names, local_norms, pretrained_names
 from .files import read_tensors, tensors_in
-from .subsets import adapter_names, local_norms
 
 Weights = str | Path | Mapping[str, Any] | Sequence[Any]
 """A file, FILE:KEY, or what such a file would hold."""
@@ -133,7 +133,7 @@ def load_state(
     if isinstance(tensors, list):
         state = _in_order(tensors, model, source)
     else:
-        state = _by_name(tensors, expected, adapter_names(model), source, key)
+        state = _by_name(tensors, expected, adapter_names(model) | pretrained_names(model), source, key)
     if unreadable := [name for name, value in state.items() if value.is_meta or value.is_quantized]:
         raise InputError(f"{source} holds no plain values for {listing(unreadable)}. Save the model in floating point.")
     state = {name: _conformed(value, expected.get(name, value)) for name, value in state.items() if _exact(name, value)}

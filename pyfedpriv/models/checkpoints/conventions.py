@@ -1,5 +1,6 @@
-"""The parts of a model that federations exchange in place of the whole: all but its norms, or only its adapters."""
+"""How libraries save a model otherwise than as its state dict: without norms, as adapters, or under other names."""
 
+import sys
 from collections import defaultdict
 
 from torch import nn
@@ -39,3 +40,14 @@ def adapter_names(model: nn.Module) -> dict[str, str]:
     trained = {name for name, value in model.named_parameters(remove_duplicate=False) if value.requires_grad}
     chosen = {saved: [name for name in names if name in trained] or names for saved, names in candidates.items()}
     return {saved: names[0] for saved, names in chosen.items() if len(names) == 1}
+
+
+def pretrained_names(model: nn.Module) -> dict[str, str]:
+    """The model's name for each name that `save_pretrained` writes. Since transformers 5, the two may differ."""
+    loading = sys.modules.get("transformers.core_model_loading")  # Any model of that library has imported it.
+    if loading is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        return {}
+    state = model.state_dict()
+    names = {id(value): name for name, value in state.items()}
+    saved = loading.revert_weight_conversion(model, dict(state))
+    return {name: names[id(value)] for name, value in saved.items() if id(value) in names}
