@@ -35,6 +35,7 @@ from .observer import require, require_seed
 FORMAT = 1
 _TRIED = 100  # Candidates on which a classifier's answers are checked.
 _MOST_NEGATIVE = 0.5  # Of the groups' positive amounts. With more, they have no shares.
+_LEAST_NET = 0.2  # Of the amounts' magnitudes. Clients that held a design leave 0.5 or more, and noise about 0.
 _SWAPPED = 2  # Times the positive amounts that the negative ones must reach. A fit of mere noise has as much of each.
 
 
@@ -73,7 +74,7 @@ class Records:
         amounts, groups = _amounts(self.rounds), np.array(self.candidates.groups, object)
         totals = {name: float(amounts[groups == name].sum()) for name in dict.fromkeys(groups)}
         positive = sum(max(total, 0) for total in totals.values())
-        can_tell = positive - amounts.sum() < _MOST_NEGATIVE * positive
+        can_tell = amounts.sum() > _LEAST_NET and positive - amounts.sum() < _MOST_NEGATIVE * positive
         names = sorted((name for name in totals if name is not None), key=lambda name: -totals[name])
         return {name: max(totals[name], 0) / positive if can_tell else None for name in names}
 

@@ -147,6 +147,7 @@ def test_all_pieces_are_candidates_under_their_place_in_the_grid(tmp_path):
     [
         ([3, 3, 1, 1, -1, 0, 0, 0], [0.75, 0.25, 0, 0], False),
         ([5, -2.29, 1, -1.26, 2, -2.77, 2, -3.7], [None] * 4, False),  # Similar groups, played off against each other.
+        ([3, -2, 1, -1, 2, -2, 0, 0], [None] * 4, False),  # Noise, of which one group happens to keep a little.
         ([-3, -3, 0.2, -0.1, 0.1, 0, 0, 0], [None] * 4, True),
     ],
 )
