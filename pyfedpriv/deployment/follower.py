@@ -57,6 +57,7 @@ class Follower:
     def __init__(self, deployment: Deployment, credentials: Credentials, model: nn.Module) -> None:
         self._deployment, self._credentials, self._model = deployment, credentials, model
         self._route = route_to_servers(deployment)
+        self._held = contents_digest(model.state_dict(), {}, {})  # Before any training.
         self._trusted: Origin | None = None
 
     def follow(self, position: Position, opened: np.ndarray | None) -> None:
@@ -96,18 +97,18 @@ class Follower:
                 )
             return
         from_the_start = origin.round == self._deployment.first_round()
-        digests = (contents_digest(state, {}, {}) for state in self._first_weights(origin.seed))
-        if not (from_the_start and origin.contents in digests):
+        seeded = (contents_digest(state, {}, {}) for state in self._seeded_weights(origin.seed))
+        if not (from_the_start and (origin.contents == self._held or origin.contents in seeded)):
             raise MistrustError(
                 "The coordinator's first weights do not follow from its seed and this client's model. Name the "
                 "coordinator's model in this client's file. Or, if you know where they come from, add "
                 f'first_weights = "{origin.contents}" to it.'
             )
 
-    def _first_weights(self, seed: int) -> Iterator[State]:
-        """The weights that an honest coordinator may begin with. It can craft none of them."""
-        yield (present := self._model.state_dict())
-        yield (fresh := _reinitialised(self._model, seed))
-        yield {name: value.to(present[name].dtype) for name, value in fresh.items()}
+    def _seeded_weights(self, seed: int) -> Iterator[State]:
+        """The weights that an honest coordinator may get from a seed. It can craft none of them."""
+        fresh, like = _reinitialised(self._model, seed), self._model.state_dict()
+        yield fresh
+        yield {name: value.to(like[name].dtype) for name, value in fresh.items()}
         with suppress(InputError):  # A client with a loop of its own need not hold the file's model.
             yield first_model(self._deployment, seed).state_dict()

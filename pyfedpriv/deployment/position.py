@@ -62,7 +62,10 @@ class Position:
         for key, value in tensors.items():
             part, _, name = key.partition("/")
             parts[part][name] = value
-        return cls(Origin(*header["origin"]), header["round"], **parts)
+        seed, first_round, contents, explored = header["origin"]
+        # In one spelling each, or 1 and 1.0 would be two trainings.
+        origin = Origin(int(seed), int(first_round), str(contents), list(map(str, explored)))
+        return cls(origin, int(header["round"]), **parts)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
