@@ -29,7 +29,7 @@ from pyfedpriv.cli.display import table
 from pyfedpriv.core.outputs import json_bytes, write_whole
 from pyfedpriv.core.update import State, snapshot
 from pyfedpriv.data.candidates import Pairs
-from pyfedpriv.federated.covering import under_cover
+from pyfedpriv.defences import parse_defence
 from pyfedpriv.federated.local import Client
 
 sys.path.append(str(Path(__file__).with_name("lab")))
@@ -85,7 +85,7 @@ def defended(own: Data, priors: pyfedpriv.Priors, keep: str) -> Data:
         return own
     with suppress(pyfedpriv.InputError):
         return pyfedpriv.cover(own, priors, keep=keep).tensors
-    forced = under_cover(Client(*own), f"cover:keep={keep}", priors, np.random.default_rng())
+    forced = Client(*own).prepared(parse_defence(f"cover:keep={keep}"), priors, np.random.default_rng())
     return forced.images, forced.labels
 
 

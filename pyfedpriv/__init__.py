@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .core.task import Task as Task
     from .core.update import Update as Update
     from .data.candidates import Priors as Priors
+    from .defences import Defence as Defence
     from .deployment.flower import flower_mod as flower_mod
     from .deployment.flower import flower_strategy as flower_strategy
     from .deployment.participant import Participant as Participant
@@ -46,6 +47,7 @@ else:
         ".core.task": ("Task",),
         ".core.update": ("Update",),
         ".data.candidates": ("Priors",),
+        ".defences": ("Defence",),
         ".federated.covering": ("cover",),
         ".deployment.flower": ("flower_mod", "flower_strategy"),
         ".deployment.participant": ("Participant", "join_fleet"),

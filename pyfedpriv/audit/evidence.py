@@ -9,7 +9,7 @@ from ..attacks.unmixing.calibration import Reading
 from ..attacks.unmixing.unmixer import Fitted, Unmixed, Unmixer
 from ..core.progress import Progress
 from ..core.update import Update
-from ..defences import Defence
+from ..defences import parse_defence
 from .verdicts import beyond_gradients, judge
 
 
@@ -27,7 +27,7 @@ def gather(
     the recipe, the imaging, a declared cover, real pairs or real designs. Otherwise they follow where gradients fail.
     """
     unmixer: Unmixer = replayer.unmixer
-    task, settings, defence = unmixer.task, unmixer.settings.unmixing, Defence.parse(update.defence)
+    task, settings, defence = unmixer.task, unmixer.settings.unmixing, parse_defence(update.defence)
     # A defence's noise hides the rate, which a guessed recipe needs. Pooled rounds and single cells need gradients.
     can_replay = (
         settings.replays != 0 and (task.train or not defence.changes_entries) and not (earlier or defence.trains)

@@ -27,7 +27,7 @@ from ..core.task import Task
 from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
 from ..data.images.files import size_text
-from ..defences import Defence
+from ..defences import parse_defence
 from ..models.checking import check_ignored, check_parts, check_segmenter
 from ..models.recipe_check import check_recipe
 from ..settings import Attack, Inversion, Unmixing
@@ -51,7 +51,7 @@ def require_seed(seed: int) -> None:
 
 def check_pooling(settings: Attack, update: Update) -> None:
     """Refuse earlier rounds where the attack would not look at them."""
-    helps = settings.unmixing.single_cells or Defence.parse(update.defence).changes_entries
+    helps = settings.unmixing.single_cells or parse_defence(update.defence).changes_entries
     if settings.method == "inversion" or not helps:
         raise InputError(
             "Earlier rounds (--pool) help with --single-cells, and with unmixing against a defence that changes "
@@ -128,7 +128,7 @@ class Observer:
     def _earlier(self, update: Update, earlier: Iterable[Update]) -> Iterable[Update]:
         """The updates to pool, each checked: a list at once, and others as they are read, since they may be many."""
         require("earlier", earlier, Iterable, "a list of updates")
-        defended, names = Defence.parse(update.defence).changes_entries, update.moved(self._task.model)
+        defended, names = parse_defence(update.defence).changes_entries, update.moved(self._task.model)
 
         def mark(each: Update) -> str:
             return digest(*(each.sent[name].float().numpy(force=True) for name in names if name in each.sent))
@@ -136,7 +136,7 @@ class Observer:
         def checked() -> Iterator[Update]:
             seen: set[str] = set()
             for each in earlier:
-                if Defence.parse(self._checked("Each earlier update", each).defence).changes_entries != defended:
+                if parse_defence(self._checked("Each earlier update", each).defence).changes_entries != defended:
                     raise InputError(
                         f"An earlier update declares the defence {each.defence}, and the update {update.defence}. "
                         "Pool rounds under the same defence."
@@ -175,9 +175,9 @@ class Observer:
     def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
         """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
         settings, unmixed, cells, found = self._settings, None, None, None
-        defended = Defence.parse(self._checked("update", update).defence).changes_entries
+        defended = parse_defence(self._checked("update", update).defence).changes_entries
         earlier = self._earlier(update, earlier)
-        if Defence.parse(update.defence).cover and settings.method == "inversion":
+        if parse_defence(update.defence).cover and settings.method == "inversion":
             raise InputError("The inversion alone cannot judge an update under cover. Set method to auto or unmix.")
         if defended and settings.unmixing.single_cells is not None:
             raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")

@@ -10,7 +10,7 @@ from scipy.stats import mannwhitneyu
 from ..attacks.unmixing.calibration import Estimate
 from ..attacks.unmixing.constants import LEAST_SHARE, WORST_RATIO
 from ..attacks.unmixing.unmixer import Unmixed
-from ..defences import Defence
+from ..defences import parse_defence
 
 _LEAST_RESEMBLANCE = 0.1
 _SIGNIFICANCE = 0.05
@@ -100,7 +100,7 @@ def judge(found: Unmixed) -> Verdicts:
     }
     ranked = sorted(estimates, key=lambda name: -estimates[name].share)
     present = [f"{name} (share {estimates[name].share:.2f})" for name in ranked if classes[name] == "present"]
-    if Defence.parse(found.defence).cover and found.calibrated.listed:
+    if parse_defence(found.defence).cover and found.calibrated.listed:
         summary = f"{_joined(present)} stands out from the mixture that cover gives." if present else NONE_STANDS_OUT
         return Verdicts(classes, f"In this update, {summary}" if present else summary)
     if present and found.calibrated.listed:
@@ -142,7 +142,7 @@ def cleared(unmixed: Unmixed | None, verdicts: Verdicts) -> set[str]:
 
 def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: bool, imaging: bool) -> str:
     """The one thing to do next. The flags say whether the observer had the recipe, real pairs, or the imaging."""
-    covered = found and Defence.parse(found.defence).cover
+    covered = found and parse_defence(found.defence).cover
     if "present" in verdicts.classes.values():
         if covered:
             return "Check that the client trained on its cover alone, and that the cover was made from these priors."
@@ -156,7 +156,7 @@ def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: 
         return "Run the audit again with --method auto, whose verdicts are calibrated."
     if found.uphill:
         return "Check which checkpoint is the earlier one, and give that as --before."
-    if found.rounds == 1 and Defence.parse(found.defence).random:
+    if found.rounds == 1 and parse_defence(found.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
     if (verdicts.nearest and not found.replays) or _mostly_other(found):
         return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."

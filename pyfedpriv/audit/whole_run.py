@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from ..defences import Defence
+from ..defences import parse_defence
 from .result import FORMAT
 
 Audit = dict[str, Any]
@@ -55,7 +55,7 @@ def drowned(audits: dict[Place, Audit]) -> list[Place]:
     """The clients whose noise hid every single round. It averages out if their rounds are unmixed together."""
     found = []
     for own in _by_sender(audits).values():
-        defences = [Defence.parse(audits[place]["unmixing"]["defence"]) for place in own]
+        defences = [parse_defence(audits[place]["unmixing"]["defence"]) for place in own]
         noisy = all(each.random and each.changes_entries for each in defences) and len(own) > 1
         if noisy and len({place.clients for place in own}) == 1 and not any(_present(audits[place]) for place in own):
             found.append(own[-1]._replace(pool=len(own)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..defences import CHOICES, tidied
+from ..defences import CHOICES, load_defence
 from ..settings import Trial
 from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import display, options
@@ -41,7 +41,7 @@ def defend(folder: Path, **flags: Any) -> None:
     values = options.given({name: flags.pop(name, None) for name in Trial().flat()})
     settings = Trial().updated(values)
     for text in flags["defences"]:
-        tidied(text)
+        load_defence(text)
     refuse_unused(values, flags["model"], spell=options.flag)
     refuse_replaced(values, options.flag)
 

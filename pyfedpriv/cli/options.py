@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ..defences import CHOICES, tidied
+from ..defences import CHOICES, load_defence
 from ..settings import PRESETS, Settings, value_type
 from ..settings.base import SPELLINGS
 
@@ -130,7 +130,7 @@ def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
 
 
 def _defence(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
-    return tidied("+".join(values)) if values else None
+    return load_defence(values)
 
 
 class Command(click.Command):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..core.errors import InputError
-from ..defences import tidied
+from ..defences import load_defence
 from ..settings import Experiment, Interface
 from ..settings.conflicts import refuse_sources
 from . import display, options
@@ -68,7 +68,7 @@ def records(
     if len(before) != len(after) or not (run or before):
         raise InputError("Give either --run, or --model with one --after for each --before.")
     interface = Experiment().updated(options.given(values | {"client_size": client_size})).simulation.interface
-    declared = tidied("+".join(defence)) if defence else None
+    declared = load_defence(defence)
 
     from ..audit.records import read_candidates
     from ..audit.records import records as score

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..core.errors import InputError
-from ..defences import Defence
+from ..defences import parse_defence
 from ..settings import PRESETS, Simulation
 from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import display, options
@@ -38,7 +38,8 @@ def simulate(
     settings = Simulation().updated(PRESETS.get(preset or "", {}) | values)
     refuse_unused(values, model, spell=options.flag)
     refuse_replaced(values, options.flag)
-    if bool(priors) != bool(Defence.parse(settings.training.defence).cover):
+    defence = parse_defence(settings.training.defence)
+    if (defence.cover and not priors) or (priors and not defence.having("prepare_data")):
         raise InputError("--defence cover draws its public layouts from --priors. Give both, or neither.")
 
     from ..chips.holdings import read_holding

@@ -27,7 +27,7 @@ class Update:
     sent: State
     round: int | None = None
     clients: tuple[int, ...] = ()
-    defence: str | None = None
+    defence: str | None = None  # A `DefenceChain`, which is also its own text.
     files: tuple[str, ...] = ()  # That it was read from, for the report.
 
     def moved(self, model: nn.Module) -> list[str]:

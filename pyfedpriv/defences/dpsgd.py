@@ -3,20 +3,22 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.errors import InputError
 from ..settings import Training
 from ..settings.base import setting
-from .step import RandomBytes, Step
+from .step import BuiltIn
+from .withholding import batch_norms
 
 if TYPE_CHECKING:
-    import numpy as np
     from torch import Tensor, nn, optim
 
-    from ..core.task import Task
-    from .payload import Payload
+    from ..core.task import Recipe, Task
+    from .change import Change
+    from .randomness import Randomness
 
 PROTECTS = (
     "Epsilon bounds what the updates tell about any one image of a client. It does not hide which class a client "
@@ -54,8 +56,10 @@ def _require_unchanged(model: "nn.Module", before: dict[str, "Tensor"]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrivateSgd(Step):
-    name, stage, extra = "dpsgd", 0, "opacus"
+class PrivateSgd(BuiltIn):
+    name = "dpsgd"
+    stage = 0
+    extra = "opacus"
     changes_entries = random = trains = True
     ladder = ("sigma=1", "sigma=10", "sigma=30")
     sigma: float = setting(1.0, "The noise multiplier.", low=0.01, high=1e6)
@@ -66,8 +70,6 @@ class PrivateSgd(Step):
         return f"train with DP-SGD at a noise multiplier of {self.sigma:g}"
 
     def check(self, model: "nn.Module") -> None:
-        from .payload import batch_norms
-
         tracking = [name for name, module in model.named_modules() if getattr(module, "track_running_stats", False)]
         if layers := [*batch_norms(model), *tracking]:
             raise InputError(
@@ -76,30 +78,35 @@ class PrivateSgd(Step):
                 "ModuleValidator.fix for your own. Or choose another defence."
             )
 
-    def train(
+    def wrap_training(self, train: Any, generator: Any) -> "Recipe":
+        """`train` is the standard training, which keeps its optimiser and its guidance, and takes our steps."""
+        return replace(train, steps=partial(self._steps, generator=generator))
+
+    def _steps(
         self, task: "Task", images: "Tensor", labels: "Tensor", optimiser: "optim.Optimizer", training: Training,
-        generator: "np.random.Generator", secret: RandomBytes | None = None,
+        generator: "Randomness",
     ) -> Iterator[None]:  # fmt: skip
         """Train for one round on Poisson samples, as the accountant assumes. An empty one still gets noise.
 
         Gradients are taken one image at a time. The guarantee needs every parameter of any model, where the
         attack's faster `Probe` reads only samples of some layers.
 
-        A real client's samples and noise come from `secret`. A seed would not do, as torch's holds only 32 bits.
+        A real client's samples and noise come from secret bytes. A seed would not do, as torch's holds only 32 bits.
         Each step's gradients go into the secret before its noise is drawn. So no noise ever covers two different
         gradients, which their difference would give away.
         """
         import torch
         from opacus.optimizers import DPOptimizer
 
-        from .payload import Payload
-        from .randomness import keyed_bytes
+        from .randomness import Randomness, keyed_bytes
 
         chance, steps = _schedule(len(images), training)
-        size, sigma = chance * len(images), 0 if secret else self.sigma
+        size = chance * len(images)
+        secret = generator.secret
+        sigma = 0 if secret else self.sigma
         noisy = DPOptimizer(optimiser, noise_multiplier=sigma, max_grad_norm=self.clip, expected_batch_size=size)
         for _ in range(steps):
-            draws = Payload.uniform(torch.empty(len(images)), secret) if secret else generator.random(len(images))
+            draws = generator.uniform(torch.empty(len(images))) if secret else generator.numpy.random(len(images))
             batch = [index for index, draw in enumerate(draws.tolist()) if draw < chance]
             for value in noisy.params:
                 value.grad_sample = value.new_zeros(len(batch), *value.shape)
@@ -113,11 +120,11 @@ class PrivateSgd(Step):
             _require_unchanged(task.model, before)
             noisy.pre_step()
             if secret:
-                secret = keyed_bytes(secret(32), (value.grad for value in noisy.params))
+                generator = Randomness(keyed_bytes(generator.bytes(32), (value.grad for value in noisy.params)))
             for value in noisy.params:  # A fused optimiser pairs entries by their place in memory.
                 value.grad = torch.empty_like(value).copy_(value.grad)
                 if secret:
-                    value.grad.add_(Payload.normal(value, secret).to(value), alpha=self.sigma * self.clip / size)
+                    value.grad.add_(generator.normal(value).to(value), alpha=self.sigma * self.clip / size)
             optimiser.step()
             noisy.zero_grad(set_to_none=True)
             yield
@@ -153,9 +160,9 @@ class PrivateSgd(Step):
     def simulate(self, gradients: "Tensor") -> "Tensor":
         return gradients * (self.clip / gradients.norm(dim=1, keepdim=True)).clamp(max=1)
 
-    def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> float:
+    def variance(self, sent: "Change", clients: int) -> float:
         """The noise's variance, read from the update: the rate is unknown, but most entries hold nothing else."""
-        return float(sent[: payload.trained].square().median()) / _MEDIAN_SQUARE
+        return float(sent.vector[: sent.trained].square().median()) / _MEDIAN_SQUARE
 
 
 def privacy_text(spent: dict[str, Any], *, secret: bool = False) -> str:

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..settings.base import setting
-from .step import Encoding, RandomBytes, Step
+from .step import BuiltIn, Encoding
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
-    from .payload import Payload
+    from .change import Change
 
 _FACTORS = (0.03, 0.1, 0.3, 1)  # Of the length of a first update, which depends on the model and its optimiser.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Noise(Step):
-    name, changes_entries, random = "noise", True, True
+class Noise(BuiltIn):
+    name = "noise"
+    changes_entries = random = True
     keeps_counters = True  # Noise cannot cover a whole number, and BatchNorm's counter tells how much data there is.
     sigma: float = setting(0.01, "Deviation of the noise on each entry.", low=0, high=1e6)
     clip: float | None = setting(None, "The update is first shortened to this length.", above=0)
@@ -32,13 +33,14 @@ class Noise(Step):
         clip = "" if tracking else f",clip={length():g}"
         return [f"noise:sigma={factor * length():.1g}{clip}" for factor in _FACTORS]
 
-    def apply(self, change: "Tensor", payload: "Payload", random: RandomBytes) -> "Tensor":
-        if self.clip and (length := float(change.double().norm())) > self.clip:
-            change = change * (self.clip / length)
-        return change + (self.sigma * payload.normal(change, random)).to(change.dtype)
+    def transform_update(self, change: Any, generator: Any) -> "Change":
+        vector = change.vector
+        if self.clip and (length := float(vector.double().norm())) > self.clip:
+            vector = vector * (self.clip / length)
+        return change.holding(vector + (self.sigma * generator.normal(vector)).to(vector.dtype))
 
-    def encoded(self, encoding: Encoding, payload: "Payload") -> Encoding:
-        return Encoding(payload.trained) if self.sigma else encoding
+    def encoded(self, encoding: Encoding) -> Encoding:
+        return Encoding(encoding.entries, encoding.entries) if self.sigma else encoding
 
-    def variance(self, sent: "Tensor", payload: "Payload", clients: int) -> float:
+    def variance(self, sent: "Change", clients: int) -> float:
         return self.sigma**2 / clients

@@ -3,14 +3,18 @@
 import math
 from collections.abc import Collection
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..core.update import State, Update
-from .spec import Defence
-from .step import Encoding, RandomBytes
+from ..core.task import Recipe
+from ..core.update import State, Update, snapshot
+from ..data.candidates import Priors
+from .chain import DefenceChain
+from .change import Change
+from .dpsgd import PrivateSgd
+from .randomness import Source
+from .step import Encoding
+from .withholding import batch_norms
 
 _ROUNDING = 2**-22, 2**-30  # What float32 may change, relatively, and a secure mean's fixed point, absolutely.
 _GLANCE = 1024  # Entries. They settle it for nearly every tensor that was trained.
@@ -28,8 +32,14 @@ def has_moved(before: Tensor, after: Tensor) -> bool:
     return not start.equal(end) and not torch.allclose(start.double(), end.double(), *_ROUNDING)
 
 
-def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+def _moved_by(change: Change, before: State, like: State) -> State:
+    """The state `like`, in which each tensor of the change is its value from before plus that change."""
+    state = dict(like)
+    for name, value in change.items():
+        state[name] = (before[name].to(value.device) + value).to(like[name].dtype)
+        if name.rpartition(".")[2] == "running_var":
+            state[name].clamp_(min=0)
+    return state
 
 
 class Payload:
@@ -39,7 +49,7 @@ class Payload:
     the `thawed`: those that were trained all the same, as when a layer is frozen only after the round.
     """
 
-    def __init__(self, model: nn.Module, defence: Defence, thawed: Collection[str] = ()) -> None:
+    def __init__(self, model: nn.Module, defence: DefenceChain, thawed: Collection[str] = ()) -> None:
         self.defence, self._model, state = defence, model, model.state_dict(keep_vars=True)
         first: dict[int, str] = {}
         self._aliases = {name: first.setdefault(id(value), name) for name, value in state.items()}
@@ -57,46 +67,31 @@ class Payload:
         self.sizes = {name: state[name].numel() for name in (*self.parameters, *floats)}
         self.trained = sum(self.sizes[name] for name in self.parameters)
 
-    @staticmethod
-    def uniform(like: Tensor, random: RandomBytes) -> Tensor:
-        """Random numbers strictly between 0 and 1, in float64."""
-        bits = np.frombuffer(random(8 * like.numel()), np.uint64) >> 12
-        return torch.from_numpy((bits + 0.5) / 2.0**52).view(like.shape).to(like.device)
-
-    @staticmethod
-    def normal(like: Tensor, random: RandomBytes) -> Tensor:
-        return torch.special.ndtri(Payload.uniform(like, random))
-
-    def change(self, before: State, after: State) -> Tensor:
-        """The vector from `before` to `after`: in float32, or in float64 for a model that has any."""
+    def change(self, before: State, after: State, for_sum: bool = False) -> Change:
+        """From `before` to `after`: in float32, or in float64 for a model that has any."""
         changes = [after[name].double() - before[name].to(after[name].device, torch.float64) for name in self.sizes]
         wide = any(after[name].dtype == torch.float64 for name in self.sizes)
-        return torch.cat([change.flatten() for change in changes]).to(torch.float64 if wide else torch.float32)
-
-    def split(self, change: Tensor) -> State:
-        """Each tensor's part of such a vector, as a flat view."""
-        return dict(zip(self.sizes, change.split(list(self.sizes.values())), strict=True))
+        vector = torch.cat([change.flatten() for change in changes]).to(torch.float64 if wide else torch.float32)
+        return Change(vector, {name: before[name].shape for name in self.sizes}, self.parameters, for_sum)
 
     def fitted(self, before: State, after: State) -> "Payload":
         """The payload of one update, which also holds the frozen parameters that moved in it."""
         thawed = [name for name in self._frozen if has_moved(before[name], after[name])]
         return Payload(self._model, self.defence, thawed) if thawed else self
 
-    def defended(self, before: State, after: State, random: RandomBytes, *, for_sum: bool = False) -> State:
+    def defended(self, before: State, after: State, source: Source, *, for_sum: bool = False) -> State:
         """The state that the client sends in place of `after`. With `for_sum`, it goes into a real secure mean."""
-        return self.fitted(before, after)._defended(before, after, random, for_sum)
+        payload = self.fitted(before, after)
+        if self.defence.having("transform_update"):
+            change = self.defence.transform_update(payload.change(before, after, for_sum), source)
+            after = _moved_by(change, before, after)
+        return payload.completed(before, after)
 
-    def _defended(self, before: State, after: State, random: RandomBytes, for_sum: bool) -> State:
-        sent = dict(after)
-        if any(step.changes_entries and not step.trains for step in self.defence.steps):
-            change = self.change(before, after)
-            for step in self.defence.steps:
-                change = (step.apply_for_sum if for_sum else step.apply)(change, self, random)
-            for name, part in self.split(change).items():
-                sent[name] = (before[name].to(part.device) + part.view(before[name].shape)).to(after[name].dtype)
-                if name.rpartition(".")[2] == "running_var":
-                    sent[name].clamp_(min=0)
-        return self.completed(before, sent)
+    def aggregated(self, before: State, states: list[State], weights: list[int], mean: State, source: Source) -> State:
+        """What takes the place of the states' `mean`, under a defence that combines them in its own way."""
+        payload = self.fitted(before, mean)
+        changes = [payload.change(before, state) for state in states]
+        return payload.completed(before, _moved_by(self.defence.aggregate(changes, weights, source), before, mean))
 
     def completed(self, before: State, sent: State) -> State:
         """A whole state, in which whatever is not sent keeps its value from before."""
@@ -116,16 +111,43 @@ class Payload:
         With `added`, only of its random numbers, which lengthen the update. Dropping entries does not.
         """
         steps = [step for step in self.defence.steps if step.random or not added]
-        sent, clients = self.change(update.before, update.before | update.sent), max(len(update.clients), 1)
-        total = sum((step.variance(sent, self, clients) for step in steps), torch.zeros_like(sent))
-        parts = self.split(torch.as_tensor(total))
-        return {name: parts[own].view(update.before[name].shape) for name, own in self._aliases.items() if own in parts}
+        sent = self.change(update.before, update.before | update.sent)
+        total = sent.zeros()
+        for step in steps:
+            total.vector.add_(step.variance(sent, max(len(update.clients), 1)))
+        return {name: total[first] for name, first in self._aliases.items() if first in total}
 
     def bytes_sent(self) -> int:
         """For one client and round, in the plainest encoding: 32-bit floats, and 32-bit places for sparse entries."""
-        others, encoding = sum(self.sizes.values()) - self.trained + len(self._counters), Encoding(self.trained)
+        others = sum(self.sizes.values()) - self.trained + len(self._counters)
+        encoding = Encoding(self.trained, self.trained)
         for step in self.defence.steps:
-            encoding = step.encoded(encoding, self)
-        entries, bits, scales, share_bytes = encoding
-        plain = math.ceil(min(entries * (bits + 32), self.trained * bits) / 8) + 4 * (others + scales)
-        return share_bytes * (self.trained + others) or plain
+            encoding = step.encoded(encoding)
+        if encoding.share_bytes:
+            return encoding.share_bytes * (self.trained + others)
+        bits = min(encoding.sent * (encoding.bits + 32), self.trained * encoding.bits)
+        return math.ceil(bits / 8) + 4 * (others + encoding.scaled * len(self.parameters))
+
+
+def defended_round(
+    defence: DefenceChain, train: Recipe, model: nn.Module, images: Tensor, labels: Tensor, priors: Priors,
+    source: Source,
+) -> State:  # fmt: skip
+    """One round of a fresh client, with each of the defence's hooks on its data, its training and its update.
+
+    Args:
+        defence: What the client does. DP-SGD cannot wrap a recipe, so it acts only if `train` runs it.
+        train: The undefended training.
+        model: The model at the round's first weights. It is trained in place.
+        images: The client's images.
+        labels: Their labels.
+        priors: The public classes, which cover draws on.
+        source: Where the defence's random numbers come from.
+
+    Returns:
+        The whole state that the client sends.
+    """
+    before = snapshot(model)
+    images, labels = defence.prepare_data(images, labels, priors, source)
+    defence.without(PrivateSgd).wrap_training(train, source)(model, images, labels)
+    return Payload(model, defence).defended(before, model.state_dict(), source)

@@ -1,40 +1,80 @@
-"""What every defence has in common."""
+"""A defence as one step of a chain: its hooks, and what an observer and a report need to know about it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..settings import Settings
+from .hooks import Defence
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from .payload import Payload
+    from .change import Change
 
 RandomBytes = Callable[[int], bytes]
 
 
 class Encoding(NamedTuple):
-    """How the parameters travel: so many entries of so many bits, some scale factors, and the cost of sharing."""
+    """How the parameters travel: `sent` of their `entries` in so many `bits`, and what else that takes.
+
+    With `scaled`, each tensor has a scale factor. `share_bytes` is the cost of sharing one value among servers.
+    """
 
     entries: int
+    sent: int
     bits: int = 32
-    scales: int = 0
+    scaled: bool = False
     share_bytes: int = 0
 
 
-class Step(Settings):
-    """One defence, with its strength in its fields. It overrides the flags and methods that apply to it."""
+class Step(Defence):
+    """One defence of a chain. It overrides the flags and methods that apply to it."""
+
+    stage = 2  # Steps run by stage, and within a stage in the order written.
+    changes_entries = False  # The values sent are not those that plain training gives.
+    random = False  # It draws random numbers, which an observer can average away.
+    trains = False  # It replaces the steps of the standard training, so it cannot wrap a user's recipe.
+    keeps_statistics = False  # BatchNorm's buffers are not sent.
+    keeps_counters = False  # Buffers of whole numbers are not sent.
+    secure = False  # The observer sees only the mean of all clients.
+
+    def has(self, hook: str) -> bool:
+        """Whether it overrides the hook of that name."""
+        return getattr(type(self), hook) is not getattr(Defence, hook)
+
+    def described(self) -> str:
+        """What the client does, in words for a report."""
+        raise NotImplementedError
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse a model to which this would not do what its name says."""
+
+    def privacy(self, *arguments: Any, **named: Any) -> dict[str, Any] | None:
+        """The guarantee that a training under it earns, if there is one."""
+        return None
+
+    def encoded(self, encoding: Encoding) -> Encoding:
+        """How the update travels after this step."""
+        return encoding
+
+    def simulate(self, gradients: Tensor) -> Tensor:
+        """For an observer: what becomes of per-sample gradients, a row each."""
+        return gradients
+
+    def variance(self, sent: Change, clients: int) -> Tensor | float:
+        """For an observer: the variance of the error that it left in each entry of a mean over that many clients."""
+        return 0.0
+
+
+class BuiltIn(Step, Settings):
+    """One of our defences, with its strength in its fields.
+
+    Its hooks get a `Change` and a `Randomness`, which are the mapping and the generator of `Defence` with more to them.
+    """
 
     name: ClassVar[str]
-    stage: ClassVar[int] = 2  # Steps run by stage, and within a stage in the order written.
-    changes_entries: ClassVar[bool] = False  # The values sent are not those that plain training gives.
-    random: ClassVar[bool] = False  # It draws random numbers, which an observer can average away.
-    trains: ClassVar[bool] = False  # It replaces the training, with `train`.
-    keeps_statistics: ClassVar[bool] = False  # BatchNorm's buffers are not sent.
-    keeps_counters: ClassVar[bool] = False  # Buffers of whole numbers are not sent.
-    secure: ClassVar[bool] = False  # The observer sees only the mean of all clients.
     extra: ClassVar[str | None] = None  # The optional package that it needs.
     ladder: ClassVar[tuple[str, ...]] = ()  # Its strengths from weak to strong, as written after the colon.
 
@@ -46,41 +86,6 @@ class Step(Settings):
         )
         return f"{self.name}:{values}" if values else self.name
 
-    def described(self) -> str:
-        """What the client does, in words for a report."""
-        raise NotImplementedError
-
     def strengths(self, length: Callable[[], float], model: nn.Module) -> list[str]:
         """What `defend` tries when it is given the name alone. `length` measures a first update."""
         return [f"{self.name}:{strength}" for strength in self.ladder] or [self.name]
-
-    def check(self, model: nn.Module) -> None:
-        """Refuse a model to which this would not do what its name says."""
-
-    def train(self, *arguments: Any, **named: Any) -> Iterator[None]:
-        """Train for one round, and yield after each step of the optimiser."""
-        raise NotImplementedError
-
-    def privacy(self, *arguments: Any, **named: Any) -> dict[str, Any] | None:
-        """The guarantee that a training under it earns, if there is one."""
-        return None
-
-    def apply(self, change: Tensor, payload: Payload, random: RandomBytes) -> Tensor:
-        """What to send in place of a finished update, which is a vector laid out by the payload."""
-        return change
-
-    def apply_for_sum(self, change: Tensor, payload: Payload, random: RandomBytes) -> Tensor:
-        """The same for a secure sum, which must show no grid or gaps by which it could be split into its parts."""
-        return self.apply(change, payload, random)
-
-    def encoded(self, encoding: Encoding, payload: Payload) -> Encoding:
-        """How the update travels after this step."""
-        return encoding
-
-    def simulate(self, gradients: Tensor) -> Tensor:
-        """For an observer: what becomes of the gradients of single images, a row each."""
-        return gradients
-
-    def variance(self, sent: Tensor, payload: Payload, clients: int) -> Tensor | float:
-        """For an observer: the variance of the error that it left in each entry of a mean over that many clients."""
-        return 0.0

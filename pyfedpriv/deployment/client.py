@@ -25,7 +25,7 @@ def take_part(deployment: Deployment, name: str, data: Path, device: torch.devic
     federation = build_federation(deployment, task, [client] * (index + 1), 0)
     for note in recipe_notes(task, client):
         log(f"Warning: {note}")
-    dpsgd = next((step for step in federation.payload.defence.steps if isinstance(step, PrivateSgd)), None)
+    dpsgd = next((step for step in federation.defence.steps if isinstance(step, PrivateSgd)), None)
     budget = Budget(deployment, name, dpsgd, len(client), federation.training) if dpsgd else None
     if budget:
         log(budget.summary())

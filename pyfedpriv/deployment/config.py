@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core import limits
 from ..core.errors import InputError
-from ..defences import Defence, tidied
+from ..defences import load_defence, parse_defence
 from ..mpc.certificates import Credentials
 from ..settings import Fleet, Secure, Settings
 from ..settings.base import setting
@@ -169,8 +169,14 @@ def _parse(table: dict[str, Any], folder: Path, model: str | None, train: str | 
 
     secure = Secure(backend="mp-spdz").updated(table)
     secure.require_company(len(clients), "the number of clients")
-    table = table | {"defence": tidied(table.get("defence"))}
-    Defence.parse(table["defence"]).refuse_cover()
+    defence = parse_defence(table.get("defence"))
+    defence.refuse_cover()
+    if defence.user_defined:
+        raise InputError(
+            f"A deployment takes only built-in defences, not {defence.user_defined[0]}. Ours leave no grid or gaps in "
+            "a client's values, by which a secure mean could be split. Try yours with `train` or `simulate`."
+        )
+    table = table | {"defence": load_defence(defence)}
     fleet = Fleet(algorithm="ppflex", size=32).updated({key: table[key] for key in _FLEET if key in table})
     if fleet.algorithm == "fedlex":
         raise InputError("algorithm must be ppflex, or fedavg for a secure mean with no guidance.")
@@ -179,7 +185,7 @@ def _parse(table: dict[str, Any], folder: Path, model: str | None, train: str | 
     refuse_replaced(table | {"train": interface.train}, fleet=True)
     model, certificates = model or code.get("model", table.get("model")), table.get("certificates", "certificates")
     ledgers, trust = folder / table.get("ledgers", Path(certificates, "ledgers")), Trust().updated(table)
-    if trust.epsilon and not Defence.parse(fleet.defence).trains:
+    if trust.epsilon and not defence.trains:
         raise InputError("epsilon is a budget for dpsgd, and the defence has none. Add it, or leave epsilon out.")
     return Deployment(
         coordinator, servers, tuple(clients), classes, labels, model, interface, folder / certificates, secure, fleet,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..core.errors import ComputationError, InputError
 from ..core.update import State, check_state, listing
-from ..defences import Defence
+from ..defences import parse_defence
 from ..defences.payload import Payload, has_moved
 from ..defences.randomness import keyed_bytes
 from ..defences.step import RandomBytes
@@ -53,7 +53,7 @@ def _guidance_matrix(name: str, before: Tensor, after: Tensor) -> Tensor:
 
 
 def refuse_own_training(deployment: Deployment) -> None:
-    if Defence.parse(deployment.fleet.defence).trains:
+    if parse_defence(deployment.fleet.defence).trains:
         raise InputError(
             "dpsgd replaces the clients' training, and here that is your own. Train with Opacus, or choose a defence "
             "that applies to the update, such as noise."
@@ -64,7 +64,7 @@ class Contributor:
     def __init__(self, deployment: Deployment, name: str) -> None:
         if name not in deployment.clients:
             raise InputError(f"{name} is not on the roster. The clients are {listing(deployment.clients, 20)}.")
-        self.own, self.defence = deployment.credentials(name), Defence.parse(deployment.fleet.defence)
+        self.own, self.defence = deployment.credentials(name), parse_defence(deployment.fleet.defence)
         self._deployment, self._route = deployment, route_to_servers(deployment)
         tls_context(self.own, [self.own], server=False)  # It refuses a key that is missing or wrong.
         self._key = self.own.key.read_bytes()

@@ -50,7 +50,7 @@ def _on_first_weights(course: Course) -> str:
 
 def _score(deployment: Deployment, federation: Federation, test: Client) -> float:
     federation.task.model.load_state_dict(federation.state)
-    if federation.payload.defence.keeps_statistics:  # No client has shared any, so the test images give them.
+    if federation.defence.keeps_statistics:  # No client has shared any, so the test images give them.
         with torch_stream(federation.seed, "statistics"):
             use_own_statistics(federation.task, test, deployment.fleet.batch_size)
     return accuracy(federation.task, test) if deployment.classes else dice(federation.task, test)

@@ -1,4 +1,4 @@
-"""Covering a client's data: a real lab's, as a dataset or a folder, and a simulated one's."""
+"""Covering a real client's data, as a dataset or a folder."""
 
 import logging
 import secrets
@@ -19,41 +19,13 @@ from ..chips.sem.plain import renderer
 from ..core import limits
 from ..core.errors import InputError
 from ..data.candidates import Batch, Candidates, Pairs, Priors, require_priors
-from ..data.images.files import size_text
 from ..data.images.pairs import whole_masks
-from ..defences import Defence
-from ..defences.cover.drawing import Cover, check_labels, covered, usual_count
+from ..defences.cover.drawing import Cover, check_cover, usual_count
 from ..defences.cover.overlap import own_layouts, with_stand_ins
 from ..defences.cover.step import GIVES_AWAY
 from ..settings import Imaging
-from .local import Client
 
 _POOR_FIT = 0.3  # The correlation of real with drawn images. Noise keeps even a perfect fit's well below 1.
-
-
-def under_cover(client: Client, defence: str | None, priors: Priors | None, generator: np.random.Generator) -> Client:
-    """What a simulated client trains on: its cover if the defence has one, and otherwise its own data."""
-    if not (keep := Defence.parse(defence).cover):
-        return client
-    if not priors:
-        raise InputError("cover draws public layouts of every class. Give their folder as --priors.")
-    own = Batch(client.images[:, 0].numpy(force=True), client.labels[:, 0].numpy(force=True).astype(np.int8))
-    classes = list(priors.values())
-    check_cover(Pairs((), own.masks, own.images), classes, "a client")
-    pair = covered(own, classes, keep, generator)
-    return Client(*(torch.from_numpy(each)[:, None].to(client.images) for each in pair))
-
-
-def check_cover(own: Candidates, classes: list[Candidates], source: str) -> None:
-    """Refuse priors that cannot stand in for a client's examples."""
-    if len(classes) < 2:
-        raise InputError("Cover mixes the classes of the priors. Give at least two.")
-    if other := next((each.shape for each in classes if each.shape != own.shape), None):
-        raise InputError(
-            f"The masks of {source} are {size_text(own.shape)} pixels, and the priors {size_text(other)}. Draw the "
-            "priors at the client's size and scale."
-        )
-    check_labels(own, classes, source)
 
 
 @dataclass(frozen=True)

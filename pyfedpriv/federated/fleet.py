@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..core.errors import InputError
 from ..core.progress import Progress, silent
 from ..core.seeds import digest, stream, torch_stream
 from ..core.update import State, checkpoint_bytes, snapshot
@@ -53,7 +54,7 @@ def classification(
     return Workload(task, clients, "accuracy", score, data.digest, about, recipe_notes(task, min(clients, key=len)))
 
 
-def _federation(work: Workload, settings: Fleet, seed: int) -> Federation:
+def _federation(work: Workload, settings: Fleet, seed: int, secret: bool = False) -> Federation:
     return Federation(
         work.task,
         work.clients,
@@ -63,6 +64,7 @@ def _federation(work: Workload, settings: Fleet, seed: int) -> Federation:
         server_momentum=settings.server_momentum,
         rate_decay=settings.rate_decay,
         guide=settings.guide or "step",
+        secret=ssl.RAND_bytes if secret else None,
     )
 
 
@@ -110,16 +112,19 @@ def train_workload(
     `started` is what `after_head_start` returned, if the head start has been run already.
     With `secret`, a defence's random numbers come from the system and not from the seed.
     """
-    federation, explorers = _federation(work, settings, seed), _explorers(settings, seed)
+    federation = _federation(work, settings, seed, secret)
+    explorers = _explorers(settings, seed)
     task, guided = work.task, settings.algorithm != "fedavg"
     secure, rounds = settings.algorithm == "ppflex", settings.rounds
     check_averageable(federation.state, secure=secure)
-    federation.secret = ssl.RAND_bytes if secret else None
+    if secure and federation.defence.having("aggregate"):
+        raise InputError(f"ppflex's servers only add shares, so they cannot aggregate as {federation.defence} does.")
     free = {"rounds", *settings.secure.flat()}  # Every back end and protocol gives the same bits.
     identity = {name: value for name, value in settings.flat().items() if name not in free} | {"seed": seed}
     if saved:
         identity |= {"data": work.digest(), "model": digest(checkpoint_bytes(federation.state), repr(task.model))}
         identity |= {"train": None} | task.about
+        identity |= {"defence": federation.defence.fingerprint()} if federation.defence else {}
     earlier = read_progress(saved, identity, rounds) if saved and saved.exists() and not afresh else None
     curve = earlier[0]["curve"] if earlier else []
     normalise = settings.normaliser()
@@ -134,7 +139,7 @@ def train_workload(
     def load() -> State:
         """Load the global weights into the model. If BatchNorm's statistics stay local, then with client 0's."""
         task.model.load_state_dict(federation.state)
-        if federation.payload.defence.keeps_statistics:
+        if federation.defence.keeps_statistics:
             with torch_stream(seed, "statistics"):
                 use_own_statistics(task, federation.clients[0], settings.batch_size)
         return snapshot(task.model)
@@ -163,12 +168,12 @@ def train_workload(
                 save_progress(saved, federation, identity, curve)
             progress("Training", federation.round, rounds)
 
-    final, sizes, turns = load(), np.array(list(map(len, work.clients))), np.zeros(len(work.clients), int)
+    final, sizes, turns = load(), np.array(list(map(len, federation.clients))), np.zeros(len(work.clients), int)
     for round in range(rounds):
         turns[federation.participants(round + 1)] += 1
     explorations = np.isin(np.arange(len(sizes)), explorers) * int(guided or bool(settings.head_start))
     ways = (federation.training, turns), (settings.exploration(), explorations * identity["explorations"])
-    spent = federation.payload.defence.privacy(sizes.tolist(), *ways, secret=identity["secret_noise"])
+    spent = federation.defence.privacy(sizes.tolist(), *ways, secret=identity["secret_noise"])
     processed = int(sizes @ (turns * settings.epochs + explorations * settings.explore_epochs))
     used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate, "normalise": normalise}
     result = {
@@ -178,7 +183,7 @@ def train_workload(
         "images_processed": None if task.train else processed,
         "parameters": sum(value.numel() for value in task.model.parameters()),
         "privacy": spent,
-        "secret_noise": identity["secret_noise"] and federation.payload.defence.random,
+        "secret_noise": identity["secret_noise"] and federation.defence.random,
         "warnings": [*settings.warnings(), *work.notes, *(resumed_warnings(earlier[0]) if earlier else [])],
         "settings": settings.flat() | used | task.about | {"seed": seed, "device": str(device)},
         "curve": curve,

@@ -18,7 +18,7 @@ from ..core.outputs import check_output, contents, locked, staged
 from ..core.plugins import describe
 from ..core.update import Update
 from ..core.written import RECORDER
-from ..defences import Defence, tidied
+from ..defences import load_defence, parse_defence
 from ..models.checkpoints.matching import load_state
 from .runs import MANIFEST, RunWriter, as_seen
 from .updates import read_update
@@ -85,7 +85,7 @@ class _Recording:
 
     def _update(self, exchange: _Exchange, clients: tuple[int, ...]) -> Update:
         defence, after = as_seen(self._defence or _ordered_defence(exchange.config), len(clients)), exchange.after()
-        if (parsed := Defence.parse(defence)).secure or parsed.keeps_counters:
+        if (parsed := parse_defence(defence)).secure or parsed.keeps_counters:
             # SecAgg+ clips BatchNorm's counters and LocalDpMod adds noise to them, so they no longer count steps.
             state, _ = load_state(after, self._model, "after", partial=True)
             after = {name: value for name, value in state.items() if not name.endswith("num_batches_tracked")}
@@ -177,7 +177,7 @@ def _declared(defence: Any) -> str | None:
             raise InputError("A LocalDpMod needs an epsilon above 0, and a delta between 0 and 1.")
         sigma = defence.sensitivity * math.sqrt(2 * math.log(1.25 / defence.delta)) / defence.epsilon
         defence = f"noise:sigma={sigma},clip={defence.clipping_norm}"
-    return tidied(defence)
+    return load_defence(defence)
 
 
 def record_flower(

@@ -1,20 +1,21 @@
 """The federated loop."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..core.errors import ComputationError
 from ..core.seeds import stream, torch_stream
 from ..core.task import Task
 from ..core.update import Aggregator, State, Update, listing, rounded_like, snapshot
-from ..defences import Defence
+from ..defences import parse_defence
 from ..defences.payload import Payload
+from ..defences.randomness import Source
 from ..defences.step import RandomBytes
 from ..mpc.shares import UnshareableError
 from ..settings import Training
 from .averaging import check_averageable, momentum_step, plain_mean
-from .local import Client, check_beside_recipe, train_locally
+from .local import Client, train_locally
 
 
 @dataclass
@@ -31,22 +32,28 @@ class Federation:
     rate_decay: float = 1.0
     guidance: State | None = None
     guide: str = "step"
-    covered: bool = False
-    """Whether the clients' data is already their cover, where the defence has one."""
+    prepared: bool = False
+    """Whether the defence has prepared the clients' data already."""
     secret: RandomBytes | None = None
     """Where the defence's random numbers come from. Without it they follow the seed, and protect nobody."""
 
     def __post_init__(self) -> None:
-        if self.task.train:
-            check_beside_recipe(self.training.defence)
-        self.payload = Payload(self.task.model, Defence.parse(self.training.defence))
-        self.payload.defence.check(self.task.model)
-        if not self.covered:
-            self.payload.defence.refuse_cover()
+        self.defence = parse_defence(self.training.defence)
+        self.defence.check(self.task.model, bool(self.task.train))
+        self.payload = Payload(self.task.model, self.defence)
+        if not self.prepared and self.defence.having("prepare_data"):
+            self.defence.refuse_cover()
+            self.clients = [
+                client.prepared(self.defence, {}, self._source("data", index))
+                for index, client in enumerate(self.clients)
+            ]
         self.state = snapshot(self.task.model)
         check_averageable(self.state, secure=self.aggregate is not plain_mean)
         self.velocity: State = {}
         self.round = 0
+
+    def _source(self, *purpose: object) -> Source:
+        return self.secret or stream(self.seed, *purpose)
 
     def participants(self, round: int) -> list[int]:
         return sorted(stream(self.seed, "sampling", round).permutation(len(self.clients))[: self.per_round].tolist())
@@ -59,14 +66,21 @@ class Federation:
         def sent() -> Iterator[State]:
             for index in chosen:
                 state = self.train(index, self.decayed())
-                observe(Update(self.state, state, self.round, (index,), self.training.defence))
+                observe(Update(self.state, state, self.round, (index,), self.defence or None))
                 yield state
 
         try:
-            mean = self.aggregate(sent(), [len(self.clients[index]) for index in chosen])
+            mean = self._combined(sent(), [len(self.clients[index]) for index in chosen])
         except UnshareableError as error:
             raise ComputationError(f"Training diverged in round {self.round}: {error} Lower the rate.") from error
         self.accept(mean)
+
+    def _combined(self, states: Iterable[State], weights: list[int]) -> State:
+        if not self.defence.having("aggregate"):
+            return self.aggregate(states, weights)
+        states = list(states)
+        mean = plain_mean(states, weights)
+        return self.payload.aggregated(self.state, states, weights, mean, self._source("aggregate", self.round))
 
     def decayed(self) -> Training:
         """How clients train in this round."""
@@ -82,7 +96,7 @@ class Federation:
                     self.state[name], mean[name], self.velocity.get(name), self.server_momentum
                 )
         state = rounded_like(mean, self.state)
-        if self.payload.defence:
+        if self.defence:
             state = self.payload.fitted(self.state, state).completed(self.state, state)
         self.state = state
 
@@ -91,10 +105,9 @@ class Federation:
         return self.defended(self.trained(index, training, self.secret), index)
 
     def defended(self, state: State, *purpose: object) -> State:
-        if not self.payload.defence:
+        if not self.defence:
             return state
-        random = self.secret or stream(self.seed, "defence", self.round, *purpose).bytes
-        return self.payload.defended(self.state, state, random)
+        return self.payload.defended(self.state, state, self._source("defence", self.round, *purpose))
 
     def trained(self, index: int, training: Training, secret: RandomBytes | None = None) -> State:
         """A client's own weights after its training."""

@@ -13,7 +13,9 @@ from ..core.outputs import json_bytes, read_versioned
 from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
 from ..core.written import MANIFEST, TRUTH
 from ..data.images.files import size_text
-from ..defences import NONE, Defence, tidied
+from ..defences import DefenceChain, parse_defence
+from ..defences.user_defined import UserDefined
+from ..defences.withholding import SecureAggregation
 from ..models import build_segmenter
 from ..settings import Interface, Network
 from ..settings.interface import names_code
@@ -26,8 +28,13 @@ _FINAL = "final.safetensors"
 
 def as_seen(defence: str | None, clients: int) -> str | None:
     """The defence of an update that comes from that many clients. It is `secure` just if they are several."""
-    steps = [str(step) for step in Defence.parse(defence).steps if not step.secure]
-    return tidied("+".join(steps + ["secure"] * (clients > 1)) or None)
+    steps = parse_defence(defence).without(SecureAggregation).steps
+    return DefenceChain([*steps, *[SecureAggregation()] * (clients > 1)]) or None
+
+
+def _step_names(defence: DefenceChain) -> list[str]:
+    """A user's defence goes by its class, since its file may have moved."""
+    return [step.class_name if isinstance(step, UserDefined) else str(step) for step in defence.steps]
 
 
 class RunWriter:
@@ -88,7 +95,8 @@ class Run:
     """A run folder. `defence` declares what its clients applied, which a Flower server cannot see for itself."""
 
     def __init__(self, folder: Path, defence: str | None = None) -> None:
-        self.folder, self._declared = folder, defence
+        self.folder = folder
+        self._declared = defence
         if not (folder / MANIFEST).is_file():
             raise InputError(f"{folder} has no {MANIFEST}. Give a folder that `pyfedpriv simulate` or Flower wrote.")
         manifest = read_versioned(folder / MANIFEST, FORMAT)
@@ -149,10 +157,17 @@ class Run:
         return own[:count]
 
     def _defence(self, recorded: str | None, clients: int) -> str | None:
+        """A run folder never runs code, so a defence of the user's own has to be declared again."""
+        stored = parse_defence(recorded)
         if self._declared is None:
-            return recorded
-        if self._simulated and Defence.parse(self._declared) != Defence.parse(recorded):
-            raise InputError(f"{self.folder} was simulated with the defence {recorded or NONE}. Leave out --defence.")
+            if stored.user_defined:
+                raise InputError(
+                    f"{self.folder} was trained with a defence of your own, {stored}. Name it again with --defence."
+                )
+            return stored or None
+        if self._simulated and _step_names(parse_defence(self._declared)) != _step_names(stored):
+            advice = "Give that as --defence." if stored.user_defined else "Leave out --defence."
+            raise InputError(f"{self.folder} was simulated with the defence {stored}. {advice}")
         return as_seen(self._declared, clients)
 
     def update(self, model: nn.Module, client: int = 0, round: int | None = None) -> Update:

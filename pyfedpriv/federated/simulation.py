@@ -21,7 +21,7 @@ from ..core.task import Task
 from ..core.update import State, Update
 from ..data.candidates import Priors, highest_label
 from ..data.images.files import require_one_size
-from ..defences import Defence
+from ..defences import parse_defence
 from ..models import build_segmenter
 from ..models.checking import check_ignored, check_segmenter
 from ..models.checkpoints.matching import load_state
@@ -31,7 +31,6 @@ from ..mpc.local import local_mean
 from ..mpc.shares import check_company
 from ..settings import Network, Simulation
 from .averaging import plain_mean
-from .covering import under_cover
 from .local import Client
 from .loop import Federation
 from .truth import Held, Truth
@@ -109,12 +108,11 @@ def simulate(
     """Train a federation, handing `observe` every client's update of the given rounds.
 
     Under secure aggregation it gets only their mean. `remember` then gets what each client knows besides: its own
-    update, and its weight in that mean. A cover draws on the `priors`. A `model` that is a whole task replaces the
-    settings' interface.
+    update, and its weight in that mean. The defence prepares data with the `priors`. A `model` that is a whole task
+    replaces the settings' interface.
     """
-    holdings, priors = labelled_alike(
-        holdings, priors if priors and Defence.parse(settings.training.defence).cover else {}
-    )
+    defence = parse_defence(settings.training.defence)
+    holdings, priors = labelled_alike(holdings, priors if priors and defence.having("prepare_data") else {})
     labels, training = highest_label([*priors.values(), *(each.examples for each in holdings)]), settings.training
     streams = [stream(seed, "holding", index) for index in range(len(holdings))]
     holdings = [_sampled(holding, settings, own) for holding, own in zip(holdings, streams, strict=True)]
@@ -130,11 +128,11 @@ def simulate(
     if any(holding.examples.real for holding in holdings):
         priors = cut_priors(priors, holdings[0].examples.shape)
     priors = {name: masks.resized(settings.size) for name, masks in priors.items()}
-    clients = [under_cover(each, training.defence, priors, own) for each, own in zip(clients, streams, strict=True)]
+    clients = [client.prepared(defence, priors, draws) for client, draws in zip(clients, streams, strict=True)]
     samples = list(map(len, clients))
-    if secure := Defence.parse(training.defence).secure:
+    if secure := defence.secure:
         check_company(len(clients))
-    federation = Federation(task, clients, training, seed, local_mean if secure else plain_mean, covered=True)
+    federation = Federation(task, clients, training, seed, local_mean if secure else plain_mean, prepared=True)
     notes = check_recipe(task, min(samples))
 
     def sent(update: Update) -> None:
@@ -151,5 +149,5 @@ def simulate(
             observe(Update(before, federation.state, federation.round, tuple(range(len(clients))), training.defence))
     progress("Training", training.rounds, training.rounds)
     held = [Held([h.label], list(h.examples.names), h.examples.fingerprints(), h.source) for h in holdings]
-    spent = federation.payload.defence.privacy(samples, (training, [training.rounds] * len(clients)))
+    spent = defence.privacy(samples, (training, [training.rounds] * len(clients)))
     return Simulated(federation, Truth(held, {**settings.flat(), "seed": seed}), spent, notes)

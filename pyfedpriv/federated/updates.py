@@ -8,7 +8,7 @@ from torch import nn
 from ..core.apart import plain_torch
 from ..core.errors import InputError
 from ..core.update import State, Update
-from ..defences import tidied
+from ..defences import DefenceSpec, load_defence
 from ..models.checkpoints.matching import Weights, load_state
 
 _COUNTER = "num_batches_tracked"
@@ -46,12 +46,12 @@ def read_update(
     difference: Weights | None = None,
     gradient: Weights | None = None,
     rate: float = 0.01,
-    defence: str | None = None,
+    defence: DefenceSpec = None,
 ) -> Update:
     """Read an update from files, state dicts or lists of arrays, under whatever keys and prefixes they were saved.
 
     In place of `after`, give the `difference` (after less before), or a `gradient`, which becomes one step of SGD at
-    that `rate`. `defence` declares what the client applied.
+    that `rate`. `defence` declares what the client applied: as text, FILE.py:CLASS, a `Defence`, or a list of these.
     """
     forms = {"after": after, "difference": difference, "gradient": gradient}
     if len(chosen := [(form, other) for form, other in forms.items() if other is not None]) != 1:
@@ -82,6 +82,6 @@ def read_update(
     if any(name.endswith("running_mean") for name in filled):
         given = {name: value for name, value in given.items() if name not in filled or not name.endswith(_COUNTER)}
     files = tuple(str(each) for each in (before, other) if isinstance(each, str | Path))
-    update = Update(start, given, defence=tidied(defence), files=files)
+    update = Update(start, given, defence=load_defence(defence), files=files)
     update.check(model, *names)
     return update

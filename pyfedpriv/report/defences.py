@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..defences import NONE, Defence
+from ..defences import NONE, parse_defence
 from ..defences.dpsgd import privacy_text
 from ..studies.defending.advice import MEANINGS, least_dice
 from ..studies.defending.questions import HELD_BELOW
@@ -16,7 +16,7 @@ _COLOURS = {"held": "#1b7f4b", "leaks": "#b3261e", "inconclusive": "#b07d00"}
 
 
 def described(defence: str) -> str:
-    text = ", then ".join(step.described() for step in Defence.parse(defence).steps) or "no defence: the control"
+    text = ", then ".join(step.described() for step in parse_defence(defence).steps) or "no defence: the control"
     return text[0].upper() + text[1:]
 
 

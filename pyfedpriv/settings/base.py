@@ -44,7 +44,8 @@ def _checked(field: Field[Any], value: Any) -> Any:
         value = float(value)
     if rules["choices"] and type(value) is str and value.lower() in rules["choices"]:  # As the flags take them.
         value = value.lower()
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    fits = type(value) is kind or (kind is str and isinstance(value, str))  # A parsed defence is text too.
+    if not fits or (kind is float and not math.isfinite(value)):
         wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
     elif rules["choices"] and value not in rules["choices"]:
         wanted = "one of " + ", ".join(rules["choices"])

@@ -15,7 +15,7 @@ _FEWEST_IMAGES, _MOST_IMAGES = 2, 100_000
 
 
 def defence_setting() -> Any:
-    """A defence as `defences.tidied` writes it."""
+    """A defence as `defences.load_defence` returns it."""
     return setting(None, "What each client does before it sends. Repeat it, or join with +.", metavar="SPEC")
 
 

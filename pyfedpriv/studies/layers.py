@@ -16,7 +16,7 @@ from ..core.seeds import stream
 from ..core.task import Task
 from ..core.update import Update
 from ..data.candidates import Priors
-from ..defences import Defence
+from ..defences import parse_defence
 from ..defences.cover.drawing import usual_count
 from ..federated.simulation import simulate, split_classes
 from ..settings import Experiment, Simulation
@@ -70,7 +70,7 @@ def attack_clients(
     holdings, rest = split_classes(priors, seed)
     kept = {name: masks.resized(settings.simulation.size) for name, masks in rest.items()}
     sizes = [min(len(holding.examples), settings.simulation.images) for holding in holdings]
-    if keep := Defence.parse(settings.simulation.training.defence).cover:
+    if keep := parse_defence(settings.simulation.training.defence).cover:
         sizes = [usual_count(size, len(kept), keep) for size in sizes]
     for told, group in groupby(updates, lambda update: settings.knowing_size([sizes[at] for at in update.clients])):
         observer = Observer(task, kept, told, seed=seed, device=device)

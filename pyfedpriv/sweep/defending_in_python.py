@@ -18,8 +18,7 @@ from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import listing
 from ..data.candidates import Priors, require_priors
-from ..defences import tidied
-from ..federated.local import check_beside_recipe
+from ..defences import load_defence, parse_defence
 from ..models import build_segmenter
 from ..models.recipe_check import check_recipe
 from ..models.tasks import task_for
@@ -87,12 +86,12 @@ def defend(
     for text in texts:
         roles.check(text, own.model)
         if own.train:
-            check_beside_recipe(text)
+            parse_defence(text).check_beside_recipe()
     with staged(Path(out), marker="result.json", force=force) if out else nullcontext() as stage:
         points: list[dict[str, Any]] = []
         for text in texts:
             progress("Defences", len(points), len(texts))
-            points.append(try_defence(roles, trial.updated({"defence": tidied(text)}), own, seed, chosen))
+            points.append(try_defence(roles, trial.updated({"defence": load_defence(text)}), own, seed, chosen))
         progress("Defences", len(texts), len(texts))
         result, names = advise(points, dice_loss, len(folders) == 1), list(map(str, folders))
         result |= {

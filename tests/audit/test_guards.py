@@ -16,7 +16,7 @@ from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.outputs import json_bytes
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
-from pyfedpriv.defences import Defence
+from pyfedpriv.defences import parse_defence
 from pyfedpriv.defences.payload import Payload
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.settings import Imaging, Training
@@ -41,7 +41,7 @@ def round_of(task, change=lambda images: images, **training):
 
 
 def defended(task, defence, before, after):
-    sent = Payload(task.model, Defence.parse(defence)).defended(before, after, np.random.default_rng(0).bytes)
+    sent = Payload(task.model, parse_defence(defence)).defended(before, after, np.random.default_rng(0).bytes)
     return Update(before, sent, defence=defence)
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from pyfedpriv import InputError, Task, apply_defence, read_update
-from pyfedpriv.defences import Defence, spec
+from pyfedpriv.defences import parse_defence, spec
 from pyfedpriv.defences.payload import Payload
 from pyfedpriv.defences.randomness import keyed_bytes
 from pyfedpriv.federated.averaging import plain_mean
@@ -62,8 +62,8 @@ STATISTICS = ["1.running_mean", "1.running_var"]
     ],
 )
 def test_a_defence_is_read_as_it_is_typed(typed, meant):
-    assert str(Defence.parse(typed)) == meant
-    assert Defence.parse(meant) == Defence.parse(typed)
+    assert str(parse_defence(typed)) == meant
+    assert parse_defence(meant) == parse_defence(typed)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_weights_that_cannot_be_averaged_are_refused_with_the_cause(value, aggre
     ],
 )
 def test_bytes_sent(round, defence, count):
-    assert Payload(round[0], Defence.parse(defence)).bytes_sent() == count
+    assert Payload(round[0], parse_defence(defence)).bytes_sent() == count
 
 
 def test_a_private_step_is_the_mean_of_clipped_gradients_plus_noise():

@@ -16,7 +16,7 @@ from torch import nn
 from pyfedpriv import InputError, record_flower
 from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.chips.synthetic import synthetic_priors
-from pyfedpriv.defences import Defence
+from pyfedpriv.defences import parse_defence
 from pyfedpriv.federated.runs import Run
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -228,7 +228,7 @@ def test_local_noise_is_declared_when_recording_or_when_attacking(cli):
     mod = LocalDpMod(clipping_norm=100.0, sensitivity=0.01, epsilon=5.0, delta=1e-5)
     for folder, declared in (("told", mod), ("untold", None)):
         through_apps(record_flower(legacy(), build(), folder, defence=declared), [mod])
-    (noise,) = Defence.parse(Run(Path("told")).update(build()).defence).steps
+    (noise,) = parse_defence(Run(Path("told")).update(build()).defence).steps
     assert (noise.sigma, noise.clip) == (pytest.approx(0.00969, abs=1e-5), 100)
     assert Run(Path("untold")).update(build()).defence is None
     with pytest.raises(InputError, match="no defence 'blur'"):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.errors import ComputationError, InputError
 from ...core.task import Task
 from ...core.update import State, Update
-from ...defences import Defence
+from ...defences import parse_defence
 from ...engine.tracing import forked_generators
 from ..inversion.objective import observed_task
 from ..unmixing.gradients import ImageGradients, as_matrix, some_channels
@@ -51,7 +51,7 @@ def gradients_at(
     each.channels, each.features = channels, FEATURES * channels
     seen.model.load_state_dict(update.sent, strict=False)  # A layer that starts at zero hides those before it.
     each.check(views[0][0].shape[1:])
-    count, defence = len(views[0][0]), Defence.parse(update.defence)
+    count, defence = len(views[0][0]), parse_defence(update.defence)
     size = min(BATCH, max(2, BATCH_PIXELS // views[0][0][0, 0].numel()))
     with forked_generators(device):
         tried = trial(each, as_trained(views[0], torch.arange(2) % count, device))

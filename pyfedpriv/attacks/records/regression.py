@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.seeds import torch_stream
 from ...core.task import Task
 from ...core.update import State, Update
-from ...defences import Defence
+from ...defences import parse_defence
 from ...defences.payload import Payload
 from ..replay.constants import CLIENT_SIZE
 from ..replay.sketches import Whitening
@@ -122,7 +122,7 @@ def _used_adam(task: Task, update: Update, view: View, device: torch.device) -> 
     some = torch.randperm(max(PILOT, len(view[0])))[:PILOT] % len(view[0])
     found = gradients_at(task, update, [(view[0][some], view[1][some])], [{}], 1, device)
     rows = torch.cat(list(found.means.values()), 1)
-    return looks_like_adam(_change(found, update), rows, Defence.parse(update.defence).random)
+    return looks_like_adam(_change(found, update), rows, parse_defence(update.defence).random)
 
 
 def weigh(
@@ -140,7 +140,7 @@ def weigh(
     showed the model. The deviations are terms of the regression too, as the client saw each image at only some of the
     weights and in only some of the views. So are the starting weights, which take up weight decay.
     """
-    defence, count, device = Defence.parse(update.defence), len(views[0][0]), next(task.model.parameters()).device
+    defence, count, device = parse_defence(update.defence), len(views[0][0]), next(task.model.parameters()).device
     shown, fed = (inputs, dataclasses.replace(task, transform=torch.nn.Identity())) if inputs else (views, task)
     with torch_stream(seed, "records", update.round):
         heads = SideHeads(fed, update, shown[0][0].shape[1:])

@@ -14,7 +14,7 @@ from ...chips.sem.microscope import Microscope
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
 from ...core.update import Update
-from ...defences import Defence
+from ...defences import parse_defence
 from ..unmixing.calibration import Calibrated
 from ..unmixing.constants import WORST_RATIO
 from ..unmixing.probe import Effects
@@ -55,7 +55,7 @@ class Replayer:
         self._task, self._settings = unmixer.task, unmixer.settings.unmixing
         self._run = Runner(Simulator(unmixer.task, update, unmixer.seed), unmixer.settings.inversion.memory)
         self._progress: Progress = silent
-        self._keep = Defence.parse(update.defence).cover
+        self._keep = parse_defence(update.defence).cover
         self._sketcher = Sketcher(update, unmixer.probe.watched, unmixer.probe.device)
         self._statistics = len(unmixer.probe.read(update).statistics)
         self._trial, self._regression = cache(self._new_trial), lru_cache(8)(self._new_regression)

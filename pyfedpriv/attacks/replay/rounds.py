@@ -16,7 +16,7 @@ from ...core.seeds import stream, torch_stream
 from ...core.task import Task
 from ...core.update import State, Update
 from ...data.candidates import Batch
-from ...defences import Defence
+from ...defences import parse_defence
 from ...defences.payload import Payload
 from ...engine.race import Choice, Winner
 from ...engine.training.recording import named_tensors
@@ -65,7 +65,7 @@ class Simulator:
         return images, labels
 
     def _sent(self, trained: State, number: int) -> State:
-        payload, random = Payload(self.task.model, Defence.parse(self.like.defence)), stream(self.seed, "noise", number)
+        payload, random = Payload(self.task.model, parse_defence(self.like.defence)), stream(self.seed, "noise", number)
         sent = payload.defended(self.like.before, trained, random.bytes)
         return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}
 

@@ -15,7 +15,7 @@ from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import State, Update
 from ...data.candidates import Batch
-from ...defences import Defence
+from ...defences import parse_defence
 from ...engine.race import Choice
 from ..inversion.objective import observed_task
 from .constants import BATCH, ENTRIES
@@ -55,7 +55,7 @@ class Probe:
             and module.track_running_stats
             and self.task.model.get_submodule(name).training
         }
-        self._defence = Defence.parse(update.defence)
+        self._defence = parse_defence(update.defence)
         self._plain = ImageGradients(
             self.task, update.moved(task.model), [*self._momenta], self._defence.changes_entries
         )

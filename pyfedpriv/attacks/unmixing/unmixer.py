@@ -12,7 +12,7 @@ from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, highest_label
-from ...defences import Defence
+from ...defences import parse_defence
 from ...defences.payload import Payload
 from ...engine.race import Choice
 from ...settings import Attack
@@ -66,7 +66,7 @@ class Unmixer:
         self, task: Task, update: Update, priors: Priors, settings: Attack, seed: int, device: torch.device
     ) -> None:
         self.task, self.settings, self.seed = task, settings, seed
-        self._moved, self._payload = update.moved(task.model), Payload(task.model, Defence.parse(update.defence))
+        self._moved, self._payload = update.moved(task.model), Payload(task.model, parse_defence(update.defence))
         self._defended = self._payload.defence.changes_entries
         self.probe = Probe(task, update, device, settings.inversion.memory, WIDE_ENTRIES if self._defended else ENTRIES)
         self._progress: Progress = silent
@@ -89,7 +89,7 @@ class Unmixer:
         return (
             same
             and self.probe.sampled(update.before).statistics.equal(self.probe.running)
-            and (update.moved(self.task.model), Defence.parse(update.defence)) == (self._moved, self._payload.defence)
+            and (update.moved(self.task.model), parse_defence(update.defence)) == (self._moved, self._payload.defence)
         )
 
     def _new_sketch(self, conditions: Conditions) -> Bank:

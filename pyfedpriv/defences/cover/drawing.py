@@ -13,6 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from ...chips.sem.microscope import Microscope
 from ...core.errors import InputError
 from ...data.candidates import Batch, Candidates, highest_label
+from ...data.images.files import size_text
 from .likeness import distances
 
 KEPT = ("ground", "contrast", "blur", "noise")  # Of the fitted microscope.
@@ -130,6 +131,18 @@ def check_labels(own: Candidates, classes: Sequence[Candidates], source: str) ->
             f"The masks of {source} have labels up to {ours}, and the priors only up to {theirs}, so a model would "
             "not learn the others from the cover. Give priors with the same labels, or join them in a pixels.toml."
         )
+
+
+def check_cover(own: Candidates, classes: list[Candidates], source: str) -> None:
+    """Refuse priors that cannot stand in for a client's examples."""
+    if len(classes) < 2:
+        raise InputError("Cover mixes the classes of the priors. Give at least two.")
+    if other := next((each.shape for each in classes if each.shape != own.shape), None):
+        raise InputError(
+            f"The masks of {source} are {size_text(own.shape)} pixels, and the priors {size_text(other)}. Draw the "
+            "priors at the client's size and scale."
+        )
+    check_labels(own, classes, source)
 
 
 def usual_count(pairs: int, classes: int, keep: str) -> int:

@@ -1,9 +1,16 @@
 """Cover, as a step of a defence. `drawing.py` makes the data."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from ...core.errors import InputError
 from ...settings.base import setting
-from ..step import Step
+from ..step import BuiltIn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...data.candidates import Priors
 
 KEEPS = {
     "imaging": "train on public layouts of all classes, drawn to look like its own images",
@@ -20,10 +27,27 @@ GIVES_AWAY = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Covering(Step):
-    name, stage = "cover", -1
+class Covering(BuiltIn):
+    name = "cover"
+    stage = -1
     ladder = ("keep=pairs", "keep=layouts", "keep=imaging")
     keep: str = setting("imaging", "What is kept of the client's own data.", choices=tuple(KEEPS))
 
     def described(self) -> str:
         return KEEPS[self.keep]
+
+    def prepare_data(
+        self, images: "Tensor", labels: "Tensor", priors: "Priors", generator: Any
+    ) -> tuple["Tensor", "Tensor"]:
+        import torch
+
+        from ...data.candidates import Batch, Pairs
+        from .drawing import check_cover, covered
+
+        if not priors:
+            raise InputError("cover draws public layouts of every class. Give their folder as --priors.")
+        pairs = Batch(images[:, 0].numpy(force=True), labels[:, 0].to(torch.int8).numpy(force=True))
+        classes = list(priors.values())
+        check_cover(Pairs((), pairs.masks, pairs.images), classes, "a client")
+        drawn = covered(pairs, classes, self.keep, generator.numpy)
+        return torch.from_numpy(drawn.images)[:, None].to(images), torch.from_numpy(drawn.masks)[:, None].to(images)

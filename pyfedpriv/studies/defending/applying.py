@@ -2,13 +2,13 @@
 
 import shlex
 
-from ...defences import Defence
+from ...defences import DefenceChain, parse_defence
 from ...defences.dpsgd import PrivateSgd
 
 
 def lines_to_apply(defence: str | None, priors: str, clients: list[str], size: int | None) -> list[str]:
     """Commands and lines of Python, in the order in which they act, each under a comment that says where it goes."""
-    parsed, lines = Defence.parse(defence), []
+    parsed, lines = parse_defence(defence), []
     if parsed.cover:
         flags = ["--priors", priors, "--keep", parsed.cover, *(["--size", str(size)] if size else [])]
         lines.append("# Once, on each client. Then train on the new folder alone, in every round.")
@@ -22,7 +22,7 @@ def lines_to_apply(defence: str | None, priors: str, clients: list[str], size: i
             f"    module=model, optimizer=optimiser, data_loader=loader, noise_multiplier={step.sigma:g}, "
             f"max_grad_norm={step.clip:g})",
         ]
-    if late := Defence(tuple(step for step in parsed.steps if step.stage in (1, 2))):
+    if late := DefenceChain(step for step in parsed.steps if step.stage in (1, 2)):
         lines += [
             "# In Python, after each client's training. Send this in place of the new weights.",
             f'sent = pyfedpriv.apply_defence("{late}", model, before, after)',

@@ -11,7 +11,6 @@ from ...audit.examples import Examples
 from ...audit.records import records
 from ...core.seeds import stream
 from ...core.update import Update, rounded_like
-from ...federated.covering import under_cover
 from ...federated.local import Client
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
@@ -30,11 +29,11 @@ def image_auc(federation: Federation, roles: Roles, settings: Trial, device: tor
     """
     simulation, generator = settings.simulation, stream(federation.seed, "image trials")
     doubled, defence = simulation.updated({"images": 2 * simulation.images}), federation.training.defence
-    company = len(roles.training) - 2 if federation.payload.defence.secure else 0
+    company = len(roles.training) - 2 if federation.defence.secure else 0
     members, scores, found = list[bool](), list[float](), None
 
     def sent(clients: list[Client]) -> Update:
-        federation.clients = [under_cover(own, defence, roles.priors, generator) for own in clients]
+        federation.clients = [client.prepared(federation.defence, roles.priors, generator) for client in clients]
         federation.round += 1
         states = [federation.train(index, federation.training) for index in range(len(clients))]
         mean = rounded_like(plain_mean(states, list(map(len, federation.clients))), federation.state)

@@ -8,9 +8,9 @@ from torch import nn
 from ...core.errors import InputError
 from ...core.task import Task
 from ...core.update import Update
-from ...defences import NONE, Defence, tidied
+from ...defences import NONE, load_defence, parse_defence
 from ...defences.noise import Noise
-from ...federated.local import check_beside_recipe
+from ...defences.step import BuiltIn
 from ...federated.simulation import simulate
 from ...settings import Simulation
 from .roles import Roles
@@ -27,9 +27,7 @@ def first_length(roles: Roles, settings: Simulation, model: nn.Module | Task, se
 
 def _refusal(text: str, model: nn.Module, recipe: bool = False) -> str | None:
     try:
-        if recipe:
-            check_beside_recipe(text)
-        Defence.parse(tidied(text)).check(model)
+        parse_defence(load_defence(text)).check(model, recipe)
     except InputError as error:
         return str(error)
     return None
@@ -47,8 +45,11 @@ def ladder(
 
     chosen: list[str] = []
     for text in asked:
-        steps = Defence.parse(text).steps
-        chosen += steps[0].strengths(length, model) if len(steps) == 1 and ":" not in text else [text]
+        steps = parse_defence(text).steps
+        if len(steps) == 1 and isinstance(steps[0], BuiltIn) and ":" not in text:
+            chosen += steps[0].strengths(length, model)
+        else:
+            chosen.append(text)
     if not asked:
         has_statistics = _refusal("local-bn", model) is None
         chosen = ["cover"] * can_cover
@@ -58,4 +59,4 @@ def ladder(
             notes.append(refusal)
         else:
             chosen += ["dpsgd:sigma=1"]
-    return list(dict.fromkeys(tidied(text) or NONE for text in [NONE, *chosen])), notes
+    return list(dict.fromkeys(load_defence(text) or NONE for text in [NONE, *chosen])), notes

@@ -22,7 +22,7 @@ def _scores(federation: Federation, own: Client, roles: Roles, index: int, setti
     """The Dice on one client's held-out images, and that of marking every pixel. They are never covered."""
     task, size = federation.task, settings.training.batch_size
     task.model.load_state_dict(federation.state)
-    if federation.payload.defence.keeps_statistics:
+    if federation.defence.keeps_statistics:
         use_own_statistics(task, own, size)
     task.model.eval()
     test = fresh_client(roles.held_out[index], settings, stream(federation.seed, "scoring", index), own.images.device)

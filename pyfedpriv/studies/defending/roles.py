@@ -18,7 +18,7 @@ from ...core.seeds import stream
 from ...core.update import listing
 from ...data.candidates import Batch, Pairs, Priors, highest_label
 from ...data.images.files import require_one_size
-from ...defences import Defence
+from ...defences import parse_defence
 from ...defences.cover.drawing import Lookalike, check_labels
 from ...defences.cover.likeness import nearest_class
 from ...federated.truth import Held
@@ -47,8 +47,8 @@ class Roles:
 
     def check(self, defence: str | None, model: nn.Module) -> None:
         """Refuse a defence that does not fit the model or these clients."""
-        Defence.parse(defence).check(model)
-        for own in self.training if Defence.parse(defence).cover else ():
+        parse_defence(defence).check(model)
+        for own in self.training if parse_defence(defence).cover else ():
             check_labels(own.examples, list(self.priors.values()), str(own.source))
 
 

@@ -21,8 +21,8 @@ from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import Update, rounded_like
 from ...data.candidates import Batch
+from ...defences import DefenceChain, parse_defence
 from ...defences.cover.drawing import Lookalike
-from ...federated.covering import under_cover
 from ...federated.local import Client, train_locally
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
@@ -74,7 +74,9 @@ class _Scores:
 
 
 def _as_recipe(task: Task, training: Training) -> Task:
-    """The task, with the built-in training as a recipe that the observer can replay."""
+    """The task, with the built-in training as a recipe that the observer can replay. Shadow rounds add the defence."""
+    steps = parse_defence(training.defence).steps
+    training = training.updated({"defence": DefenceChain(step for step in steps if step.trains)})
 
     def train(model: torch.nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
         generator = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
@@ -86,7 +88,7 @@ def _as_recipe(task: Task, training: Training) -> Task:
 class Trials:
     def __init__(self, federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> None:
         self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
-        self._defence, self._labels = federation.payload.defence, sorted({each.label for each in roles.training})
+        self._defence, self._labels = federation.defence, sorted({each.label for each in roles.training})
         self._generator = stream(federation.seed, "trials")
         attack = Attack().knowing_size([len(client) for client in federation.clients])
         # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
@@ -97,14 +99,15 @@ class Trials:
         self._fitted = self._plain.fit(lesson)[0]
         self._adapted, self._replayer = None, None
         declared = dataclasses.replace(lesson, defence=federation.training.defence)
-        if self._defence.changes_entries:
+        if self._defence.changes_entries and not self._defence.opaque:
             self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
-        if federation.task.train or self._defence.cover:
-            task, microscope = federation.task, None
+        if federation.task.train or self._defence.cover or self._defence.opaque:
+            task = _as_recipe(federation.task, federation.training)
+            microscope = None
             if self._defence.cover:  # The observer has real pairs of its own, from the first client's microscope.
                 pairs = fresh_client(roles.training[0], settings.simulation, self._generator, "cpu")
                 real = Batch(pairs.images[:, 0].numpy(), pairs.labels[:, 0].numpy().astype(np.int8))
-                task, attack = _as_recipe(task, federation.training), attack.updated({"replays": _COVER_REPLAYS})
+                attack = attack.updated({"replays": _COVER_REPLAYS})
                 microscope = Lookalike.fitted(real, self._generator).microscope
             sent = federation.defended(bare, "lesson")
             own = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
@@ -114,7 +117,7 @@ class Trials:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
         holding, generator = self._roles.training[number % len(self._roles.training)], self._generator
         own = fresh_client(holding, self._settings.simulation, generator, self._device)
-        self._federation.clients = [under_cover(own, self._federation.training.defence, self._roles.priors, generator)]
+        self._federation.clients = [own.prepared(self._defence, self._roles.priors, generator)]
         self._federation.round += 1
         return holding.label
 
@@ -126,7 +129,7 @@ class Trials:
         federation, label, updates = self._federation, self._join(number), []
         own = federation.trained(0, federation.training)
         for turn in range(pool):
-            if turn and (self._defence.trains or self._defence.cover):
+            if turn and (self._defence.having("wrap_training") or self._defence.cover):
                 federation.round += 1
                 own = federation.trained(0, federation.training)
             sent = federation.defended(own, turn)
@@ -206,7 +209,8 @@ class Trials:
         watching = self._defence.cover and not (secure or self._defence.random) and self._settings.pool > 1
         for numbers in np.array_split(np.arange(total), max(1, total // per_group)):
             # Pooling DP-SGD means training again, so the first group shows whether that is needed.
-            pool = self._settings.pool if self._defence.random and (done or not self._defence.trains) else 1
+            pooling = self._defence.random and (done or not self._defence.having("wrap_training"))
+            pool = self._settings.pool if pooling else 1
             group = [self._subject(int(number), pool) for number in numbers]
             for subject in group:
                 for size, scores in by_size.items() if secure else ():

@@ -22,8 +22,7 @@ from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update, checkpoint_bytes
 from ...data.candidates import Priors, highest_label
-from ...defences import Defence
-from ...federated.local import check_beside_recipe
+from ...defences import parse_defence
 from ...federated.runs import Run
 from ...federated.simulation import split_classes
 from ...models import build_segmenter, load_model
@@ -130,7 +129,7 @@ class AttackJob(Job):
         reader.once(("split", inputs["priors"].digest), lambda: split_classes(priors, 0))
         network, interface = settings.simulation.network, reader.interface(values)
         if interface.train:
-            check_beside_recipe(values["defence"])
+            parse_defence(values["defence"]).check_beside_recipe()
         notes = reader.once(
             (network, id(model), inputs["priors"].digest, size, interface, values["images"]),
             lambda: _check_simulated(network, model, _resized(priors, size), interface, values["images"]),
@@ -202,7 +201,7 @@ class AttackJob(Job):
                 {name.removeprefix(who): value for name, value in sorted(tensors.items()) if name.startswith(who)}
                 for who in (f"{_BEFORE}/", f"{client}/")
             )
-            secure = Defence.parse(values["defence"]).secure
+            secure = parse_defence(values["defence"]).secure
             clients = tuple(range(len(priors))) if secure else (client,)
             update = Update(before, sent, values["rounds"], clients, values["defence"])
             interface = settings.simulation.interface

@@ -9,7 +9,7 @@ import torch
 
 from ...core.errors import InputError
 from ...core.seeds import digest
-from ...defences import tidied
+from ...defences import load_defence
 from ...settings import PRESETS, Interface, Settings
 from ...settings.base import SPELLINGS
 from ...settings.interface import names_code
@@ -111,7 +111,7 @@ class Job:
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """The values in the form that points are filed under. TOML has no null, so false stands for it."""
         values = {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
-        return values | ({"defence": tidied(values["defence"])} if isinstance(values.get("defence"), str) else {})
+        return values | ({"defence": load_defence(values["defence"])} if isinstance(values.get("defence"), str) else {})
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         """Check one point's values and read its inputs, before any work."""

@@ -12,7 +12,7 @@ from ...core.errors import InputError
 from ...core.outputs import json_bytes
 from ...core.seeds import digest
 from ...core.update import State, checkpoint_bytes
-from ...federated.local import check_beside_recipe
+from ...defences import parse_defence
 from ...models import build_segmenter, load_model
 from ...models.checkpoints.matching import load_state
 from ...models.recipe_check import check_recipe
@@ -49,7 +49,7 @@ class DefendJob(Job):
         refuse_unused(given, values["model"])
         refuse_replaced(given)
         if values["train"]:
-            check_beside_recipe(values["defence"])
+            parse_defence(values["defence"]).check_beside_recipe()
         if not isinstance(values["clients"] or [], list):
             raise InputError('clients must be a list of folders, as in clients = ["a", "b"].')
         priors = reader.read("priors", values["priors"], read_priors_input, values["size"])
