@@ -45,7 +45,7 @@ def adapter_names(model: nn.Module) -> dict[str, str]:
 def pretrained_names(model: nn.Module) -> dict[str, str]:
     """The model's name for each name that `save_pretrained` writes. Since transformers 5, the two may differ."""
     loading = sys.modules.get("transformers.core_model_loading")  # Any model of that library has imported it.
-    if loading is None or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+    if loading is None or not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
         return {}
     state = model.state_dict()
     names = {id(value): name for name, value in state.items()}
