@@ -18,10 +18,6 @@ from measuring import RESULTS, machine
 from torch import nn
 
 from pyfedpriv import Task, Update
-from pyfedpriv.attacks.replay import runner
-from pyfedpriv.attacks.replay.constants import LONG
-from pyfedpriv.attacks.replay.recipes import Usual
-from pyfedpriv.attacks.replay.rounds import Order, Simulator
 from pyfedpriv.cli.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.core.plugins import load_function
@@ -31,9 +27,13 @@ from pyfedpriv.engine.graphs import captured
 from pyfedpriv.engine.training.side_by_side import SideBySide, VmappedCopies
 from pyfedpriv.models import channels_last
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
+from pyfedpriv.shadow import runner
+from pyfedpriv.shadow.constants import LONG
+from pyfedpriv.shadow.recipes import StandardRecipe
+from pyfedpriv.shadow.rounds import Order, Simulator
 
 LAB = Path(__file__).with_name("lab")
-USUAL = Usual("AdamW", LONG, 1e-3, augmented=True)
+USUAL = StandardRecipe("AdamW", LONG, 1e-3, augmented=True)
 # Each model's layouts. The residual one has only the first: see `build_segmenter`.
 MODELS: dict[str, list[Callable[[], nn.Module]]] = {
     "unet": [lambda: UNet(8, 3), lambda: channels_last(UNet(8, 3))],
@@ -66,7 +66,7 @@ def seconds_a_round(run: Callable[[int], Any], rounds: int, warming: int, device
 
 
 def through_a_runner(
-    model: nn.Module, recipe: Usual | None, planned: bool, size: int, rounds: int, device: torch.device
+    model: nn.Module, recipe: StandardRecipe | None, planned: bool, size: int, rounds: int, device: torch.device
 ) -> dict[str, Any]:
     run = runner.Runner(simulator(model, size, device, planned))
     side_by_side = device.type == "cuda" and recipe and planned

@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .settings import Attack as Attack
     from .settings import Inversion as Inversion
     from .settings import Unmixing as Unmixing
+    from .shadow.method import Method as Method
     from .sweep.defending_in_python import defend as defend
 else:
     _MODULES = {
@@ -58,6 +59,7 @@ else:
         ".models.tasks": ("make_task",),
         ".report.attack": ("write_report",),
         ".settings": ("Attack", "Inversion", "Unmixing"),
+        ".shadow.method": ("Method",),
         ".sweep.defending_in_python": ("defend",),
     }
     __all__ = sorted(name for names in _MODULES.values() for name in names)

@@ -1,4 +1,7 @@
 import os
+import shutil
+import uuid
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -25,10 +28,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def away_from_the_users_cache(tmp_path_factory):
+    os.environ["PYFEDPRIV_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
-def no_remembered_engines(tmp_path_factory, monkeypatch):
-    """Every test races anew, and leaves the user's cache alone."""
-    monkeypatch.setattr("pyfedpriv.engine.race.user_cache_path", tmp_path_factory.mktemp)
+def empty_cache(away_from_the_users_cache, monkeypatch):
+    """Every test races its engines and trains its shadow rounds anew."""
+    folder = Path(os.environ["PYFEDPRIV_CACHE"], uuid.uuid4().hex)
+    monkeypatch.setenv("PYFEDPRIV_CACHE", str(folder))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

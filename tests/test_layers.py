@@ -10,8 +10,8 @@ import pyfedpriv
 
 ROOT = Path(pyfedpriv.__file__).parent
 LAYERS = [
-    *("core", "settings", "engine", "data", "chips", "models", "defences", "mpc", "federated", "attacks", "audit"),
-    *("studies", "deployment", "report", "sweep", "cli"),
+    *("core", "settings", "engine", "data", "chips", "models", "defences", "mpc", "federated", "shadow", "attacks"),
+    *("audit", "studies", "deployment", "report", "sweep", "cli"),
 ]
 COMPILED = {"_core", "kernels"}
 

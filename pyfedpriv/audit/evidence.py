@@ -7,14 +7,29 @@ from ..attacks.replay.replayer import Replayer
 from ..attacks.replay.under_cover import against_the_mixture
 from ..attacks.unmixing.calibration import Reading
 from ..attacks.unmixing.unmixer import Fitted, Unmixed, Unmixer
+from ..core.errors import InputError
 from ..core.progress import Progress
 from ..core.update import Update
+from ..data.datasets import Items
 from ..defences import parse_defence
 from .verdicts import beyond_gradients, judge
 
 
 def _settles(found: Unmixed | None) -> bool:
     return found is not None and "present" in judge(found).classes.values()
+
+
+def _by_shadow_rounds_alone(replayer: Replayer, update: Update, progress: Progress) -> Unmixed:
+    """For a user's method, and for datasets, whose skewed labels the thresholds of gradients do not allow for."""
+    task, settings = replayer.unmixer.task, replayer.unmixer.settings.unmixing
+    can_guess = not parse_defence(update.defence).changes_entries
+    evidence = replayer.unmix(update, progress) if settings.replays != 0 and (task.train or can_guess) else None
+    if evidence is None:
+        raise InputError(
+            "This audit needs shadow rounds, and has no recipe for them: no standard one is like this update, or they "
+            "would take too long. Give the clients' training function as train, and leave replays above 0."
+        )
+    return evidence
 
 
 def gather(
@@ -28,6 +43,8 @@ def gather(
     """
     unmixer: Unmixer = replayer.unmixer
     task, settings, defence = unmixer.task, unmixer.settings.unmixing, parse_defence(update.defence)
+    if replayer.method or isinstance(unmixer.classes[0], Items):
+        return _by_shadow_rounds_alone(replayer, update, progress)
     # A defence's noise hides the rate, which a guessed recipe needs. Pooled rounds and single cells need gradients.
     can_replay = (
         settings.replays != 0 and (task.train or not defence.changes_entries) and not (earlier or defence.trains)

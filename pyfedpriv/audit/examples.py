@@ -13,6 +13,7 @@ from ..core import limits
 from ..core.errors import InputError
 from ..core.update import listing
 from ..data.candidates import Pairs, numbered_alike
+from ..data.datasets import read_dataset
 from ..data.examples import Examples
 from ..data.images.decoding import image_shape
 from ..data.images.files import FORMATS, image_files, image_reader, require_one_size, subfolders
@@ -23,7 +24,7 @@ from ..data.labelled import FILE_SIZE, resized
 _FEWEST = 10
 
 
-def _require_count(folder: Path, count: int, values: int) -> None:
+def _require_count(folder: Path | str, count: int, values: int) -> None:
     if count < _FEWEST:
         raise InputError(
             f"{folder} holds {count} candidates, and a score means something only beside others. Add similar images, "
@@ -98,6 +99,14 @@ def read_segmented(folder: Path, size: int | tuple[int, ...] | None) -> Examples
     groups = [own[0] if own else name.rpartition("#")[0] or None for own, name in zip(folders, names, strict=True)]
     images = np.concatenate(photographs)[:, None] if photographs else None
     return Examples(names, folders, groups, images, np.concatenate([part.pixels for part in parts]))
+
+
+def candidates_from(dataset: object) -> Examples:
+    items = read_dataset(dataset, "The dataset of candidates", limits.RECORDS, whole=True)
+    _require_count("The dataset", len(items), items.inputs[0].size)
+    return Examples(
+        list(map(str, range(len(items)))), [()] * len(items), [None] * len(items), items.inputs, items.pixels
+    )
 
 
 def read_names(path: Path) -> list[str]:

@@ -1,19 +1,22 @@
 """The one reader of updates: from a run folder or two checkpoints to the task, the update, the truth and a result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..chips import masks
+from ..core.errors import InputError
 from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import Update
 from ..data.candidates import Priors
+from ..data.datasets import priors_from
 from ..federated.runs import Run
 from ..federated.truth import Held
 from ..federated.updates import read_update
@@ -43,14 +46,22 @@ class Observed:
         return task_for(model, priors, self.interface)
 
 
-def read_priors(folder: str | Path, size: int | tuple[int, ...] | None = None) -> Priors:
-    """Read a folder that has a folder for each class, which holds masks, or real pairs in `images/` and `masks/`.
+def read_priors(folder: str | Path | Mapping[str, Any], size: int | tuple[int, ...] | None = None) -> Priors:
+    """Read the observer's examples of each class: from a folder, or from a dict with a `Dataset` for each class.
 
-    As with `--size`, masks are resized to `size` pixels a side, and real pairs are cut into such pieces. A height and
-    a width only cut the pairs. Without a size, pairs take that of the masks.
+    A folder has a folder for each class, which holds masks, or real pairs in `images/` and `masks/`. As with `--size`,
+    masks are resized to `size` pixels a side, and real pairs are cut into such pieces. A height and a width only cut
+    the pairs. Without a size, pairs take that of the masks.
+
+    A dataset's items are pairs of an image and its mask or class number, and are taken at the size that they have.
+    Raises `InputError` for anything that cannot be read so.
     """
+    if isinstance(folder, Mapping):
+        if size is not None:
+            raise InputError("size applies to a folder. Let each dataset give its images at the model's size.")
+        return priors_from(folder)
     side = int(size) if isinstance(size, Integral) else None
-    return {name: own.resized(side) for name, own in masks.read_priors(folder, size).items()}
+    return {name: examples.resized(side) for name, examples in masks.read_priors(folder, size).items()}
 
 
 def from_checkpoints(model: nn.Module, settings: Experiment, before: Path, **sent: Path) -> Observed:

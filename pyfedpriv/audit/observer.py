@@ -23,14 +23,18 @@ from ..core.errors import InputError
 from ..core.outputs import require_finite
 from ..core.progress import Progress, silent
 from ..core.seeds import digest, torch_stream
-from ..core.task import Task
+from ..core.task import Task, check_classifier
 from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
+from ..data.datasets import Items
 from ..data.images.files import size_text
 from ..defences import parse_defence
 from ..models.checking import check_ignored, check_parts, check_segmenter
 from ..models.recipe_check import check_recipe
 from ..settings import Attack, Inversion, Unmixing
+from ..settings.segmentation import METHODS
+from ..shadow.constants import CLIENT_SIZE
+from ..shadow.method import Method, load_method
 from .evidence import gather
 from .result import Result
 from .verdicts import MIXED_KINDS
@@ -52,7 +56,7 @@ def require_seed(seed: int) -> None:
 def check_pooling(settings: Attack, update: Update) -> None:
     """Refuse earlier rounds where the attack would not look at them."""
     helps = settings.unmixing.single_cells or parse_defence(update.defence).changes_entries
-    if settings.method == "inversion" or not helps:
+    if settings.method not in ("auto", "unmix") or not helps:
         raise InputError(
             "Earlier rounds (--pool) help with --single-cells, and with unmixing against a defence that changes "
             "entries. Leave them out."
@@ -62,8 +66,8 @@ def check_pooling(settings: Attack, update: Update) -> None:
 class Observer:
     """Attacks one update after another. Those that start from the same weights share their simulations.
 
-    `Inversion` or `Unmixing` as the settings selects that method alone. The model and the random state are left as
-    they were.
+    An `Inversion`, an `Unmixing` or a `Method` as the settings selects that method alone. The model and the random
+    state are left as they were.
     """
 
     @plain_torch()
@@ -71,19 +75,26 @@ class Observer:
         self,
         task: Task,
         priors: Priors,
-        settings: Attack | Inversion | Unmixing | None = None,
+        settings: Attack | Inversion | Unmixing | Method | None = None,
         *,
         seed: int = 0,
         device: str | torch.device = "auto",
     ) -> None:
         require("task", task, Task, "a Task, from make_task")
-        require("settings", settings, Attack | Inversion | Unmixing | None, "an Attack, an Inversion or an Unmixing")
+        require(
+            "settings",
+            settings,
+            Attack | Inversion | Unmixing | Method | None,
+            "an Attack, an Inversion, an Unmixing or a Method",
+        )
         require_seed(seed)
         require_priors(priors)
         if isinstance(settings, Inversion):
             settings = Attack(method="inversion", inversion=settings)
         elif isinstance(settings, Unmixing):
             settings = Attack(method="unmix", unmixing=settings)
+        elif isinstance(settings, Method):
+            settings = Attack().updated({"method": settings})
         self._settings, self._seed, self._device = settings or Attack(), int(seed), choose_device(device)
         check_priors(priors, self._settings)
         for name, masks in priors.items():
@@ -96,19 +107,51 @@ class Observer:
         check_parts(task.model)
         check_ignored(task, priors)
         self._task = dataclasses.replace(task, model=copied(task.model).to(self._device, torch.float32))
-        inverting = self._settings.method == "inversion" or bool(self._settings.inversion.term)
-        own = bool(self._settings.inversion.attack)
-        obstacles = check_segmenter(self._task, highest_label(priors.values()), inverting=inverting and not own)
-        self._obstacles = obstacles if self._settings.method == "auto" and not own else []
         unmixing = self._settings.unmixing
-        self._notes = [f"Nothing was inverted, as {obstacle}" for obstacle in self._obstacles]
-        self._notes += check_recipe(self._task, unmixing.client_size)
+        self._method = None if self._settings.method in METHODS else load_method(self._settings.method)
+        self._inverts = self._settings.method in ("auto", "inversion")
+        first = next(iter(priors.values()))
+        self._has_items = isinstance(first, Items)
+        self._notes = self._check_for_items(first) if isinstance(first, Items) else self._check_for_masks()
         if real := [list(priors)[index] for index in rendered_twins(priors.values())]:
             self._notes.append(MIXED_KINDS.format(listing(real)))
         self._imaging = (
             fit_imaging(Path(unmixing.imaging_from), task.image_shape[1:]) if unmixing.imaging_from else None
         )
         self._latest: Replayer | None = None
+
+    def _check_for_masks(self) -> list[str]:
+        """Refuse a model or a recipe that cannot train on the priors, and return notes for the result."""
+        settings = self._settings
+        is_users = bool(settings.inversion.attack)
+        must_invert = (settings.method == "inversion" or bool(settings.inversion.term)) and not is_users
+        obstacles = check_segmenter(self._task, highest_label(self._priors.values()), inverting=must_invert)
+        obstacles = obstacles if settings.method == "auto" and not is_users else []
+        self._inverts &= not obstacles
+        notes = [f"Nothing was inverted, as {obstacle}" for obstacle in obstacles]
+        return notes + check_recipe(self._task, settings.unmixing.client_size)
+
+    def _check_for_items(self, items: Items) -> list[str]:
+        """The same for the items of datasets, which have no layout to invert or to render."""
+        unmixing, inversion = self._settings.unmixing, self._settings.inversion
+        if self._settings.method == "inversion" or any(
+            (inversion.term, inversion.attack, unmixing.imaging_from, unmixing.single_cells)
+        ):
+            raise InputError(
+                "The inversion, imaging_from and single_cells need grey images in 0..1 with masks. Leave them out."
+            )
+        self._inverts = False
+        if items.inputs.shape[1:] != tuple(self._task.image_shape):
+            raise InputError(
+                f"The priors have the shape {items.inputs.shape[1:]}. Make the task from them, with make_task."
+            )
+        if items.pixels.ndim == 1:
+            check_classifier(self._task, 1)
+        else:
+            check_segmenter(self._task, highest_label(self._priors.values()))
+        size = unmixing.client_size or CLIENT_SIZE
+        examples = items[(np.arange(size) % len(items)).tolist()].samples.tensors(self._device)
+        return check_recipe(self._task, size, examples=examples)
 
     def _replayer(self, update: Update) -> Replayer:
         """What simulates rounds from the update's starting weights. It holds the unmixer for them too."""
@@ -117,7 +160,7 @@ class Observer:
                 self._latest = None
                 gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
             unmixer = Unmixer(self._task, update, self._priors, self._settings, self._seed, self._device)
-            self._latest = Replayer(unmixer, update, self._imaging.microscope if self._imaging else None)
+            self._latest = Replayer(unmixer, update, self._imaging.microscope if self._imaging else None, self._method)
         return self._latest
 
     def _checked(self, name: str, update: Update) -> Update:
@@ -151,6 +194,8 @@ class Observer:
         first = list(rest if isinstance(earlier, Sequence) else islice(rest, 1))
         if first:
             check_pooling(self._settings, update)
+            if self._has_items:
+                raise InputError("Earlier rounds are pooled by gradients, which do not serve datasets. Leave them out.")
         return chain(first, rest)
 
     def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
@@ -179,6 +224,8 @@ class Observer:
         earlier = self._earlier(update, earlier)
         if parse_defence(update.defence).cover and settings.method == "inversion":
             raise InputError("The inversion alone cannot judge an update under cover. Set method to auto or unmix.")
+        if parse_defence(update.defence).cover and self._has_items:
+            raise InputError("cover draws grey images from masks, and these priors are none. Leave that defence out.")
         if defended and settings.unmixing.single_cells is not None:
             raise InputError(f"single_cells does not adapt to the defence {update.defence}. Leave it out.")
         if settings.method != "inversion":
@@ -186,7 +233,7 @@ class Observer:
                 unmixed = self._unmix(update, earlier if defended else (), progress)
                 if (label := settings.unmixing.single_cells) is not None:
                     cells = self._cells(label, unmixed, chain([update], earlier), progress)
-        if settings.method != "unmix" and not self._obstacles:
+        if self._inverts:
             inversion, leading = settings.inversion, None
             if unmixed:
                 leading = [
@@ -199,7 +246,14 @@ class Observer:
                 progress=progress,
             )  # fmt: skip
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}
-        used = {**settings.flat(), **self._task.about, "seed": self._seed, "device": str(self._device)}
+        method = settings.method if isinstance(settings.method, str) else type(settings.method).__name__
+        used = {
+            **settings.flat(),
+            "method": method,
+            **self._task.about,
+            "seed": self._seed,
+            "device": str(self._device),
+        }
         used["train"] = used.get("train") or (self._task.train and getattr(self._task.train, "__name__", "train"))
         imaging, notes = self._imaging if unmixed and unmixed.replays else None, list(self._notes)
         if self._imaging and not imaging:
@@ -217,7 +271,7 @@ def attack(
     task: Task,
     update: Update,
     priors: Priors,
-    settings: Attack | Inversion | Unmixing | None = None,
+    settings: Attack | Inversion | Unmixing | Method | None = None,
     *,
     seed: int = 0,
     device: str | torch.device = "auto",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import os
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from ..attacks.records.regression import Weighed, weigh
 from ..attacks.records.views import View, as_trained, rendered, replayed
-from ..attacks.replay.constants import CLIENT_SIZE
 from ..attacks.unmixing.unmixer import Unmixer
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
@@ -28,7 +29,17 @@ from ..models.checking import check_segmenter
 from ..models.recipe_check import check_recipe
 from ..models.tasks import classifier_shape
 from ..settings import Attack, Interface, Unmixing
-from .examples import Examples, class_files, members_of, read_classified, read_names, read_segmented, usual_shape
+from ..shadow.constants import CLIENT_SIZE
+from .examples import (
+    Examples,
+    candidates_from,
+    class_files,
+    members_of,
+    read_classified,
+    read_names,
+    read_segmented,
+    usual_shape,
+)
 from .metrics import record_metrics
 from .observer import require, require_seed
 
@@ -109,12 +120,19 @@ class Records:
 
 
 @plain_torch()
-def read_candidates(folder: str | Path, model: nn.Module, size: int | tuple[int, ...] | None = None) -> Examples:
+def read_candidates(
+    folder: str | Path | Dataset[Any], model: nn.Module, size: int | tuple[int, ...] | None = None
+) -> Examples:
     """Read the images that `records` asks about, as the model takes them.
 
     A segmenter's lie in `images/` and `masks/`, or in a subfolder of that kind for each group, and are cut to `size`.
     A classifier's lie in `CLASS/` or `CLASS/GROUP/`, and are resized to it.
+    In place of the folder, a `Dataset` of (input, target) gives candidates that are named by their numbers.
     """
+    if not isinstance(folder, str | os.PathLike):
+        if size is not None:
+            raise InputError("size applies to a folder. Let the dataset give its images at the model's size.")
+        return candidates_from(folder)
     if size is not None and (np.ravel(size).dtype.kind != "i" or np.min(size) < 1):
         raise InputError(f"size must be a whole number of pixels, not {size!r}.")
     if files := class_files(folder := Path(folder)):

@@ -12,6 +12,7 @@ from ..attacks.unmixing.cells import CellScores
 from ..attacks.unmixing.unmixer import Unmixed
 from ..chips.sem.imaging_fit import FittedImaging
 from ..data.candidates import Pairs, Priors
+from ..data.datasets import Items
 from ..federated.truth import Held
 from .metrics import cell_metrics, held_classes, membership_metrics
 from .verdicts import NONE_STANDS_OUT, ONE_LIBRARY, Verdicts, cleared, decide, judge, next_step, objection
@@ -62,10 +63,15 @@ class Result:
         return self._decision.summary
 
     @property
+    def _has_real_images(self) -> bool:
+        return set(self.kinds.values()) in ({Pairs.kind}, {Items.kind})
+
+    @property
     def _next_step(self) -> str:
-        real = all(kind == Pairs.kind for kind in self.kinds.values())
         recipe = bool(self.settings.get("train"))
-        return next_step(self.unmixed, self._decision, recipe=recipe, real=real, imaging=bool(self.imaging))
+        return next_step(
+            self.unmixed, self._decision, recipe=recipe, real=self._has_real_images, imaging=bool(self.imaging)
+        )
 
     @property
     def shares(self) -> dict[str, float]:
@@ -101,7 +107,7 @@ class Result:
             "nearest": self._decision.nearest,
             "layer": self._decision.layer,
             "like_its_cover": self.summary == NONE_STANDS_OUT,
-            "warnings": [ONE_LIBRARY] * (set(self.kinds.values()) != {Pairs.kind}) + self.notes,
+            "warnings": [ONE_LIBRARY] * (not self._has_real_images) + self.notes,
             "classes": {name: self._class(name) for name in self.verdicts},
             "unmixing": self._unmixing(),
             "threshold": found and float(found.scores.mean()),
@@ -145,8 +151,9 @@ class Result:
         if not (found := self.unmixed):
             return None
         calibrated = found.calibrated
+        imaging = {} if Items.kind in self.kinds.values() else found.fitted.conditions.values()
         return {
-            "fitted": {"optimiser": "adam" if found.fitted.adam else "sgd", **found.fitted.conditions.values()},
+            "fitted": {"optimiser": "adam" if found.fitted.adam else "sgd", **imaging},
             "engine": found.engine and found.engine.engine,
             "engines_passed_over": found.engine.passed_over if found.engine else {},
             "evidence": {

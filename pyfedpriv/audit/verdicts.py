@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from ..attacks.unmixing.calibration import Estimate
-from ..attacks.unmixing.constants import LEAST_SHARE, WORST_RATIO
+from ..attacks.unmixing.constants import WORST_RATIO
 from ..attacks.unmixing.unmixer import Unmixed
 from ..defences import parse_defence
+from ..shadow.constants import LEAST_SHARE
+from ..shadow.estimates import Estimate
 
 _LEAST_RESEMBLANCE = 0.1
 _SIGNIFICANCE = 0.05

@@ -11,6 +11,7 @@ import click
 from ..core.errors import InputError
 from ..settings import PRESETS, Attack, Experiment, Simulation
 from ..settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
+from ..settings.segmentation import METHODS
 from . import display, options
 from .findings import check_gate, gate, print_result
 
@@ -167,12 +168,15 @@ def _simulate_and_attack(
     from ..attacks.unmixing.requirements import check_priors
     from ..core.plugins import load_function
     from ..data.images.pairs import check_pairs
+    from ..shadow.method import load_method
     from ..studies.layers import attack_clients, check_client, train_clients
 
     check_client(max(clients), len(priors))
     check_priors(priors, settings, simulated=True)
     for reference in filter(None, (settings.inversion.term, settings.inversion.attack)):
         load_function(reference)
+    if settings.method not in METHODS:
+        load_method(settings.method)
     if settings.unmixing.imaging_from is not None:
         check_pairs(Path(settings.unmixing.imaging_from))
     task, updates = train_clients(priors, settings.simulation, model=model, **common)

@@ -15,6 +15,7 @@ from ..core.progress import Progress
 from ..core.written import PRIVATE
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_TO_AN_ESTIMATE = 2  # After a stage's first step, which often starts workers or compiles kernels.
 
 
 def note(text: str) -> None:
@@ -49,12 +50,23 @@ def showing_progress() -> Iterator[Progress]:
     if not console.is_terminal:
         printed: dict[str, float] = {}
         begun: dict[str, tuple[float, int]] = {}
+        estimated: set[str] = set()
 
         def log(stage: str, done: int, total: int) -> None:
-            if stage not in printed or done == total or time.monotonic() - printed[stage] > _SECONDS_BETWEEN_LINES:
-                printed[stage] = time.monotonic()
-                start, first = begun.setdefault(stage, (printed[stage], done))
-                left = (printed[stage] - start) * (total - done) / (done - first) if first < done < total else None
+            now, left = time.monotonic(), None
+            if done:
+                start, first = begun.setdefault(stage, (now, done))
+                if first < done < total and now - start > _SECONDS_TO_AN_ESTIMATE:
+                    left = (now - start) * (total - done) / (done - first)
+            is_first_estimate = left is not None and stage not in estimated
+            if (
+                stage not in printed
+                or done == total
+                or is_first_estimate
+                or now - printed[stage] > _SECONDS_BETWEEN_LINES
+            ):
+                printed[stage] = now
+                estimated.update([stage] * is_first_estimate)
                 note(f"{stage}: {done}/{total}" + (f", about {left:.0f} s left" if left else ""))
 
         yield log

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ..core.references import is_reference
 from ..defences import CHOICES, load_defence
 from ..settings import PRESETS, Settings, value_type
 from ..settings.base import SPELLINGS
@@ -108,6 +109,16 @@ def spellings(name: str) -> list[str]:
     return [flag(name), *(flag(other) for other, ours in SPELLINGS.items() if ours == name)]
 
 
+class _ChoiceOrClass(click.Choice[str]):
+    """One of the choices, or a user's FILE.py:CLASS."""
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"[{'|'.join(self.choices)}|FILE.py:CLASS]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if is_reference(value) else super().convert(value, param, ctx)
+
+
 def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
     """A flag for each setting, with the title of its group. One that is not given arrives as None."""
     for field in dataclasses.fields(defaults):
@@ -121,7 +132,9 @@ def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
             own, text = {"multiple": True, "callback": _defence}, f"{text} Choose from {CHOICES}."
         option = click.Option(
             [f"{name}/--no-{name[2:]}"] if kind is bool else [*spellings(field.name), field.name],
-            type=click.Choice(rules["choices"], case_sensitive=False) if rules["choices"] else kind,
+            type=(_ChoiceOrClass if rules["or_users"] else click.Choice)(rules["choices"], case_sensitive=False)
+            if rules["choices"]
+            else kind,
             **own,
             metavar=rules["metavar"],
             help=text + ("" if default is None else f"  [default: {default}]"),

@@ -59,3 +59,8 @@ def tensor_float(allowed: bool) -> Iterator[None]:
         cudnn.allow_tf32 = allowed_before
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
+
+
+def memory_budget(memory: float | None, device: torch.device) -> float:
+    """The bytes for the images in one pass, from the setting in GB."""
+    return memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9

@@ -6,6 +6,7 @@ PRIOR_CLASSES = 100
 MASKS_PER_CLASS = 100_000
 MASK_PIXELS = 2**32  # All priors together, or all that one client holds.
 SINGLE_CELLS = 500  # Candidates, when the attack asks which cells a client held.
+DATASET_PRIORS = 4096  # Items that are read of a Dataset that is a class of priors. A longer one is sampled.
 RECORDS = 5000  # Candidates of `records`. Each keeps up to half a megabyte of its gradient.
 RECORD_VALUES = 2**29  # Their pixels, in all channels.
 REFERENCE_DEPTH = 64

@@ -30,6 +30,12 @@ class Update:
     defence: str | None = None  # A `DefenceChain`, which is also its own text.
     files: tuple[str, ...] = ()  # That it was read from, for the report.
 
+    @property
+    def change(self) -> State:
+        """After less before, in float32, for each tensor of floats that was sent."""
+        floats = [name for name, values in self.sent.items() if values.is_floating_point()]
+        return {name: self.sent[name].float() - self.before[name].float() for name in floats}
+
     def moved(self, model: nn.Module) -> list[str]:
         """The model's trained parameters that were sent and that changed."""
         names = [name for name, value in model.named_parameters() if value.requires_grad and name in self.sent]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import cv2
 import numpy as np
@@ -19,15 +19,31 @@ from ..core.errors import InputError
 from ..core.seeds import digest
 from .images.colours import IGNORED, in_order
 
+if TYPE_CHECKING:  # Drawing masks needs no torch.
+    import torch
+    from torch import Tensor
+
 _PIECE = re.compile(r"(.+?)(?:#[-\d_]+)+")  # A piece is named after its source, as in 07#12.
 _LEANINGS = (5, 2.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
 
 
 class Batch(NamedTuple):
-    """Grey images as the model takes them, and their masks. Both are (count, height, width)."""
+    """Images as the model takes them, and their targets.
+
+    Grey images and masks are (count, height, width). Other images have their channels after the count, and a
+    classifier's targets are class numbers.
+    """
 
     images: np.ndarray
     masks: np.ndarray
+
+    def tensors(self, device: "torch.device") -> tuple["Tensor", "Tensor"]:
+        """As a task takes them: with an axis of channels and as floats, but for class numbers."""
+        from ..core.devices import on_device
+
+        images, targets = (on_device(values, device) for values in self)
+        images = images[:, None] if images.ndim == 3 else images
+        return images.float(), targets if targets.ndim == 1 else targets[:, None].float()
 
 
 Renderer = Callable[[np.ndarray, np.random.Generator], np.ndarray]
@@ -110,6 +126,10 @@ class Candidates:
     def arrays(self) -> tuple[np.ndarray, ...]:
         """All that they hold, with a row for each."""
         return (self.pixels,)
+
+    def fingerprint(self) -> str:
+        """A digest of them all, in their order and with their sources."""
+        return digest(self.kind, *self.arrays(), np.unique(self.sources(), return_inverse=True)[1])
 
     def fingerprints(self) -> list[str]:
         """Short hashes that recognise an example under any name."""
@@ -214,11 +234,12 @@ def bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 
 def require_priors(priors: object) -> None:
     if not isinstance(priors, Mapping) or not priors or not all(isinstance(own, Candidates) for own in priors.values()):
-        raise InputError("priors must hold masks by class. Read their folder with read_priors.")
+        raise InputError("priors must hold masks by class. Read their folder, or a Dataset for each, with read_priors.")
 
 
 def highest_label(groups: Iterable[Candidates]) -> int:
-    return max(int(own.pixels.max(initial=1)) for own in groups)
+    """In any mask. A classifier's targets are no masks."""
+    return max(int(group.pixels.max(initial=1)) if group.pixels.ndim > 1 else 1 for group in groups)
 
 
 def numbered_alike(groups: Sequence[Candidates]) -> list[Candidates]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
-from platformdirs import user_cache_path
 from torch import Tensor, nn
 
+from ..core.cache import cache_folder
 from ..core.errors import ComputationError, InputError
 from ..core.plugins import describe
 from ..core.seeds import digest
@@ -81,7 +81,7 @@ def shapes_of(model: nn.Module) -> list[Any]:
 def _record_of(job: Any, device: torch.device) -> Path:
     """The file that holds the winner's name, for this card, this software and these shapes."""
     software = (version("pyfedpriv"), torch.__version__, torch.version.cuda)
-    return user_cache_path("pyfedpriv") / "engines" / digest(torch.cuda.get_device_name(device), software, job)
+    return cache_folder("engines") / digest(torch.cuda.get_device_name(device), software, job)
 
 
 def _built(entrant: Entrant[Way], passed_over: dict[str, str]) -> Way | None:

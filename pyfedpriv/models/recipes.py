@@ -64,7 +64,10 @@ def _place(error: Exception) -> str:
 def call_recipe(task: Task, model: nn.Module, images: Tensor, labels: Tensor) -> object:
     """Hand the recipe a model and copies of the data, and return what it returns. Call it inside `contained`."""
     assert task.train
-    images, labels = images.detach().repeat(1, task.about.get("channels") or 1, 1, 1), labels.detach().clone()
+    images, labels = (
+        images.detach().repeat(1, (task.about.get("channels") or 1) if images.shape[1] == 1 else 1, 1, 1),
+        labels.detach().clone(),
+    )
     kind = "float" if labels.is_floating_point() else "integer"
     given = f"images of shape {tuple(images.shape)} in 0..1 and {kind} labels of shape {tuple(labels.shape)}"
     model.train()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,8 +14,9 @@ from torch.nn import functional
 from ..core.apart import plain_torch
 from ..core.errors import InputError
 from ..core.plugins import load_function
-from ..core.task import Recipe, Task
+from ..core.task import Recipe, Task, check_classifier
 from ..data.candidates import Priors, highest_label, require_priors
+from ..data.datasets import Items
 from ..data.examples import Examples
 from ..settings.interface import Interface, names_code, numbers
 from .checking import check_ignored, check_parts, refuse, trying
@@ -88,12 +90,38 @@ def build_task(
     return Task(model, (1, *size), loss, transform, select, head.foreground, about, recipe)
 
 
+def _task_for_inputs(
+    model: nn.Module,
+    inputs: np.ndarray,
+    classifies: bool,
+    labels: int,
+    interface: Interface,
+    function: Loss | None,
+    recipe: Recipe | None,
+) -> Task:
+    """For inputs of (count, channels, height, width), and masks with labels up to `labels` unless it `classifies`."""
+    shape = inputs.shape[1:]
+    if classifies:
+        return build_classifier_task(model, shape, interface, function, recipe)
+    if shape[0] > 1:
+        if interface.channels not in (None, shape[0]):
+            raise InputError(f"The inputs have {shape[0]} channels, not {interface.channels}. Leave channels out.")
+        interface = dataclasses.replace(interface, channels=shape[0])
+    return dataclasses.replace(build_task(model, shape[1:], labels, interface, function, recipe), image_shape=shape)
+
+
 def task_for(
     model: nn.Module, priors: Priors, interface: Interface, function: Loss | None = None, recipe: Recipe | None = None
 ) -> Task:
     require_priors(priors)
-    size, labels = next(iter(priors.values())).shape, highest_label(priors.values())
-    check_ignored(task := build_task(model, size, labels, interface, function, recipe), priors)
+    first, labels = next(iter(priors.values())), highest_label(priors.values())
+    if isinstance(first, Items):
+        task = _task_for_inputs(model, first.inputs, first.pixels.ndim == 1, labels, interface, function, recipe)
+        if first.pixels.ndim == 1:
+            answering = dataclasses.replace(task, select=lambda output: task.predict(task.select(output)))
+            check_classifier(answering, 1 + max(int(items.pixels.max()) for items in priors.values()))
+        return task
+    check_ignored(task := build_task(model, first.shape, labels, interface, function, recipe), priors)
     return task
 
 
@@ -168,8 +196,9 @@ def task_for_examples(
     model: nn.Module, examples: Examples, interface: Interface, function: Loss | None = None,
     recipe: Recipe | None = None,
 ) -> Task:  # fmt: skip
-    if examples.images is not None and examples.labels.ndim == 1:
-        return build_classifier_task(model, examples.images.shape[1:], interface, function, recipe)
+    if examples.images is not None and (examples.labels.ndim == 1 or examples.images.shape[1] > 1):
+        labels = highest_label([examples.masks])
+        return _task_for_inputs(model, examples.images, examples.labels.ndim == 1, labels, interface, function, recipe)
     return task_for(model, {"the candidates": examples.masks}, interface, function, recipe)
 
 
@@ -185,7 +214,7 @@ def make_task(
     output_key: str | int | None = None,
     train: str | Recipe | None = None,
 ) -> Task:
-    """The task of segmenting images like these priors, or of segmenting or classifying candidates like these.
+    """The task of segmenting or classifying images like these priors, or like these candidates.
 
     The arguments are the command line's flags of those names.
     A `loss` that is a function gets the model's outputs, and one-hot masks of the same shape. `train` is a function

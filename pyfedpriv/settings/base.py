@@ -7,6 +7,7 @@ from dataclasses import Field, dataclass
 from typing import Any, Self, get_args
 
 from ..core.errors import InputError
+from ..core.references import is_reference
 
 SPELLINGS = {"lr": "rate", "optimizer": "optimiser", "defense": "defence"}  # Also taken as flags and sweep keys.
 
@@ -20,10 +21,14 @@ def setting(
     above: float | None = None,
     choices: tuple[str, ...] = (),
     metavar: str | None = None,
+    or_users: bool = False,
 ) -> Any:
-    """A field of a settings class, with its help text and its valid values."""
+    """A field of a settings class, with its help text and its valid values.
+
+    With `or_users`, a user's own class can stand in for the `choices`: as FILE.py:CLASS, or as an object.
+    """
     rules = {"help": text, "low": low, "high": high, "above": above, "choices": choices, "metavar": metavar}
-    return dataclasses.field(default=default, metadata=rules)
+    return dataclasses.field(default=default, metadata=rules | {"or_users": or_users})
 
 
 def value_type(field: Field[Any]) -> Any:
@@ -40,6 +45,8 @@ def _checked(field: Field[Any], value: Any) -> Any:
     kind, rules, value = value_type(field), field.metadata, plain(value)
     if value is None and get_args(field.type):
         return None
+    if rules["or_users"] and (is_reference(value) or not isinstance(value, str | int | float | None)):
+        return value  # Whatever runs it checks it, as that needs torch.
     if kind is float and type(value) is int:
         value = float(value)
     if rules["choices"] and type(value) is str and value.lower() in rules["choices"]:  # As the flags take them.
@@ -48,7 +55,7 @@ def _checked(field: Field[Any], value: Any) -> Any:
     if not fits or (kind is float and not math.isfinite(value)):
         wanted = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}[kind]
     elif rules["choices"] and value not in rules["choices"]:
-        wanted = "one of " + ", ".join(rules["choices"])
+        wanted = "one of " + ", ".join(rules["choices"]) + ", or FILE.py:CLASS" * rules["or_users"]
     elif rules["low"] is not None and value < rules["low"]:
         wanted = f"at least {rules['low']}"
     elif rules["above"] is not None and value <= rules["above"]:

@@ -148,12 +148,16 @@ class Unmixing(Settings):
             raise InputError(f"replays must be 0, or at least 8 to calibrate a verdict, not {self.replays}.")
 
 
+METHODS = ("auto", "unmix", "inversion")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attack(Settings):
     method: str = setting(
         "auto",
-        "auto takes its verdicts from unmixing, and inverts a few priors.",
-        choices=("auto", "unmix", "inversion"),
+        "auto takes its verdicts from unmixing, and inverts a few priors. A pyfedpriv.Method of yours runs alone.",
+        choices=METHODS,
+        or_users=True,
     )
     unmixing: Unmixing = Unmixing()
     inversion: Inversion = Inversion()
@@ -162,7 +166,11 @@ class Attack(Settings):
         super().__post_init__()
         if self.method == "inversion" and self.unmixing.single_cells is not None:
             raise InputError("single_cells comes from unmixing. Set method to auto or unmix.")
-        if self.method == "unmix" and (self.inversion.term or self.inversion.attack):
+        if self.method not in METHODS and (self.unmixing.replays == 0 or self.unmixing.single_cells is not None):
+            raise InputError(
+                "A method of your own runs on shadow rounds alone. Leave out single_cells and replays = 0."
+            )
+        if self.method not in ("auto", "inversion") and (self.inversion.term or self.inversion.attack):
             raise InputError("term and attack change the inversion. Set method to auto or inversion.")
 
     def knowing_size(self, sizes: Sequence[int]) -> Self:

@@ -9,10 +9,11 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from pyfedpriv import Task, Update
 from pyfedpriv.attacks.records.gradients import gradients_at
-from pyfedpriv.attacks.unmixing.gradients import ImageGradients, as_matrix
+from pyfedpriv.attacks.unmixing.gradients import ImageGradients
 from pyfedpriv.attacks.unmixing.probe import Probe
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch
+from pyfedpriv.shadow.features import as_matrix
 
 CPU = torch.device("cpu")
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from pyfedpriv import Attack, ComputationError, InputError, Observer, Task, Unmixing, Update, read_priors
-from pyfedpriv.attacks.unmixing.gradients import some_channels
 from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.verdicts import MOST_DISTANCE
 from pyfedpriv.chips.sem.plain import render
@@ -20,6 +19,7 @@ from pyfedpriv.defences import parse_defence
 from pyfedpriv.defences.payload import Payload
 from pyfedpriv.federated.local import Client, train_locally
 from pyfedpriv.settings import Imaging, Training
+from pyfedpriv.shadow.features import some_channels
 
 QUICK = Unmixing(batches=3, replays=0)
 PRIORS, HELD = synthetic_priors(16, 16), synthetic_priors(20, 16, seed=1)["metal"].pixels

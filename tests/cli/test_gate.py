@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from pyfedpriv.attacks.unmixing.calibration import Calibrated, Estimate
 from pyfedpriv.attacks.unmixing.unmixer import Fitted, Unmixed
 from pyfedpriv.audit.verdicts import cleared, judge
 from pyfedpriv.chips.sem.conditions import Conditions
+from pyfedpriv.shadow.estimates import Calibrated, Estimate
 
 
 @pytest.fixture

@@ -32,9 +32,8 @@ class Track:
 
 
 @pytest.fixture
-def track(tmp_path, monkeypatch):
+def track(monkeypatch):
     track = Track()
-    monkeypatch.setattr("pyfedpriv.engine.race.user_cache_path", tmp_path.joinpath)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: track.card)
     monkeypatch.setattr("gc.collect", lambda: 0)
     return track

@@ -12,15 +12,15 @@ from torch import nn
 from torch.nn import functional
 
 from pyfedpriv import InputError, Task, Update
-from pyfedpriv.attacks.replay.recipes import Usual
-from pyfedpriv.attacks.replay.rounds import Simulator
-from pyfedpriv.attacks.replay.runner import Runner
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch
 from pyfedpriv.engine.training.side_by_side import PlannedCopies, SideBySide, VmappedCopies
 from pyfedpriv.models import channels_last
 from pyfedpriv.models.segmenters import ResidualSegmenter, UNet
+from pyfedpriv.shadow.recipes import StandardRecipe
+from pyfedpriv.shadow.rounds import Simulator
+from pyfedpriv.shadow.runner import Runner
 
 SHAPE = (1, 12, 10)
 KERNELS, PLAIN = "CPU kernels", "plain autograd"
@@ -210,7 +210,7 @@ def test_a_faulty_function_keeps_its_own_error():
         simulator(around, partial(train, before_step=lambda _, step: 1 / (2 - step)))(None, client(), 0)
 
 
-RECIPES = [Usual("SGD", 5, 0.05), Usual("AdamW", 4, 1e-3, augmented=True)]
+RECIPES = [StandardRecipe("SGD", 5, 0.05), StandardRecipe("AdamW", 4, 1e-3, augmented=True)]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
@@ -256,7 +256,7 @@ def test_a_round_on_the_triton_kernels_in_float16(own_function):
             loss(model(images), labels).backward()
             optimiser.step()
 
-    recipe, orders = None if own_function else Usual("SGD", 2, 0.1), [(client(count=2), 0)]
+    recipe, orders = None if own_function else StandardRecipe("SGD", 2, 0.1), [(client(count=2), 0)]
     with kernels_of("gpu", torch.float16) as device:
         fast, plain = (simulator(small, two_steps, planned, device=device) for planned in (True, False))
         if device.type == "cuda":

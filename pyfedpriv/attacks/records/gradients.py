@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.devices import memory_budget
 from ...core.errors import ComputationError, InputError
 from ...core.task import Task
 from ...core.update import State, Update
 from ...defences import parse_defence
 from ...engine.tracing import forked_generators
+from ...shadow.features import as_matrix, some_channels
 from ..inversion.objective import observed_task
-from ..unmixing.gradients import ImageGradients, as_matrix, some_channels
-from ..unmixing.runners import fastest, memory_budget, trial
+from ..unmixing.gradients import ImageGradients
+from ..unmixing.runners import fastest, trial
 from .constants import BATCH, BATCH_PIXELS, CHANNELS, FEATURES, MOST_DEVIATIONS, MOST_ENTRIES
 from .views import View, as_trained
 

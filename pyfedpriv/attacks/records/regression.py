@@ -14,8 +14,8 @@ from ...core.task import Task
 from ...core.update import State, Update
 from ...defences import parse_defence
 from ...defences.payload import Payload
-from ..replay.constants import CLIENT_SIZE
-from ..replay.sketches import Whitening
+from ...shadow.constants import CLIENT_SIZE
+from ...shadow.features import Whitening
 from ..unmixing.mixture import gram
 from ..unmixing.regression import looks_like_adam
 from .constants import (

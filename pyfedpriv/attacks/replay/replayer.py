@@ -1,41 +1,45 @@
-"""Unmixing by replay for the updates that start from one set of weights. They share all replayed rounds."""
+"""The attack by shadow rounds, for the updates that start from one set of weights. They share all of those rounds."""
 
 import dataclasses
-from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ...chips.sem.conditions import Conditions
 from ...chips.sem.microscope import Microscope
+from ...chips.sem.population import SemPopulation
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
-from ...core.update import Update
+from ...core.update import State, Update
+from ...data.datasets import DatasetPopulation, Items
+from ...data.population import Population
 from ...defences import parse_defence
-from ..unmixing.calibration import Calibrated
-from ..unmixing.constants import WORST_RATIO
-from ..unmixing.probe import Effects
-from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
-from .calibration import calibrate
-from .clients import Clients, Plan, plans
-from .constants import (
+from ...shadow.calibration import calibrate
+from ...shadow.constants import (
     BATCH,
     BUDGET,
     CLIENT_SIZE,
     FEWEST_ROUNDS,
     LONG,
+    MOST_KEPT_BYTES,
     ROUNDS_BY_STEPS,
     SETTLED,
     UPHILL,
 )
-from .recipes import Usual, guess, usual_recipes
-from .regression import Regression
-from .rounds import Simulator
-from .runner import Runner
-from .sketches import Sketcher
+from ...shadow.estimates import Calibrated
+from ...shadow.features import Effects, Sketcher
+from ...shadow.method import FittedMethod, Method
+from ...shadow.recipes import StandardRecipe, guess, usual_recipes
+from ...shadow.regression import Regression
+from ...shadow.rounds import Simulator
+from ...shadow.runner import Runner
+from ...shadow.sets import ShadowSet
+from ..unmixing.constants import WORST_RATIO
+from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
 from .under_cover import CoveredClients, against_the_mixture
 
 
@@ -43,37 +47,46 @@ def _passes(calibrated: Calibrated) -> bool:
     return any(each.share > each.present_above for each in calibrated.estimates)
 
 
-class Replayer:
-    """Unmixes the updates that an `Unmixer` serves, with its priors and folds.
+class _Fit(NamedTuple):
+    """Our regression on one shadow set, and the user's method if there is one."""
 
-    It replays the task's own recipe if there is one, and otherwise the usual recipe that is most like the update.
-    Where the update declares cover, it replays that too.
+    regression: Regression
+    method: FittedMethod | None
+
+
+class Replayer:
+    """Attacks the updates that an `Unmixer` serves, with its priors and folds.
+
+    It replays the task's own recipe if there is one, and otherwise the standard recipe that is most like the update.
+    Where the update declares cover, it replays that too. A user's `method` takes the place of our regression.
     """
 
-    def __init__(self, unmixer: Unmixer, update: Update, microscope: Microscope | None = None) -> None:
-        self.unmixer, self._like, self._microscope = unmixer, update, microscope
+    def __init__(
+        self, unmixer: Unmixer, update: Update, microscope: Microscope | None = None, method: Method | None = None
+    ) -> None:
+        self.unmixer, self._like, self._microscope, self.method = unmixer, update, microscope, method
         self._task, self._settings = unmixer.task, unmixer.settings.unmixing
-        self._run = Runner(Simulator(unmixer.task, update, unmixer.seed), unmixer.settings.inversion.memory)
+        self._runner = Runner(Simulator(unmixer.task, update, unmixer.seed), unmixer.settings.inversion.memory)
         self._progress: Progress = silent
         self._keep = parse_defence(update.defence).cover
         self._sketcher = Sketcher(update, unmixer.probe.watched, unmixer.probe.device)
         self._statistics = len(unmixer.probe.read(update).statistics)
-        self._trial, self._regression = cache(self._new_trial), lru_cache(8)(self._new_regression)
-        self._joint = lru_cache(2)(self._new_joint)
+        self._keeps_updates = (
+            method is not None or sum(values.nbytes for values in update.sent.values()) <= MOST_KEPT_BYTES
+        )
+        self._shadow_set, self._trial = cache(self._new_shadow_set), cache(self._new_trial)
+        self._fit, self._joint = lru_cache(8)(self._new_fit), lru_cache(2)(self._new_joint)
 
     def serves(self, update: Update) -> bool:
         """Whether the unmixer does, and the update holds statistics just if the first did."""
         return self.unmixer.serves(update) and len(self.unmixer.probe.read(update).statistics) == self._statistics
 
     @cached_property
-    def _clients(self) -> Clients:
-        size, own = self._settings.client_size or CLIENT_SIZE, self.unmixer
-        return Clients(self._task, self._like, own.folds, size, self._microscope, own.seed)
-
-    @cached_property
-    def _covered_clients(self) -> CoveredClients:
-        assert self._keep
-        return CoveredClients(self._clients, self.unmixer.classes, self._keep, self.unmixer.seed)
+    def _population(self) -> SemPopulation | DatasetPopulation:
+        size, folds, seed = self._settings.client_size or CLIENT_SIZE, self.unmixer.folds, self.unmixer.seed
+        if isinstance(folds[0][0], Items):
+            return DatasetPopulation(folds, size, seed)
+        return SemPopulation(self._task, self._like, folds, size, self._microscope, seed)
 
     @cached_property
     def _step_cost(self) -> int:
@@ -82,9 +95,6 @@ class Replayer:
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             probe.task.logits(torch.zeros(2, *self._task.image_shape, device=probe.device))
         return max(1, 3 * BATCH * counter.get_total_flops() // 2)
-
-    def _plans(self) -> Iterator[Plan]:
-        return plans(len(self.unmixer.names), len(self.unmixer.folds))
 
     def _cycles(self, steps: int) -> int:
         """How many rounds of that length to replay for each class, at most. A guessed recipe must fit the budget."""
@@ -97,70 +107,92 @@ class Replayer:
         affordable = int(BUDGET / (self._step_cost * steps * (len(self.unmixer.names) + 1)))
         return min(wanted, affordable) if affordable >= FEWEST_ROUNDS else 0
 
-    def _replayed(
-        self, recipe: Usual | None, first: int, last: int, covered: bool = False
-    ) -> Iterator[tuple[Effects, int]]:
-        """The sketches of the rounds with these numbers, and their steps. Whole updates are never kept."""
-        chosen = islice(enumerate(self._plans()), first, last)
-        clients = self._covered_clients if covered else self._clients
-        orders = ((clients.draw(plan, number), number) for number, plan in chosen)
-        for sent, steps in self._run(recipe, orders, last - first):
-            yield self._sketch(dataclasses.replace(self._like, sent=sent)), steps
+    def _new_shadow_set(self, recipe: StandardRecipe | None, covered: bool) -> ShadowSet:
+        def summary(sent: State) -> State:
+            return sent if self._keeps_updates else self._sketch(self._as_update(sent))._asdict()
+
+        unmixer, population = self.unmixer, self._population
+        drawn: Population = population
+        if covered:
+            assert self._keep and isinstance(population, SemPopulation)
+            drawn = CoveredClients(population, unmixer.classes, self._keep, unmixer.seed)
+        return ShadowSet(self._runner, drawn, recipe, len(unmixer.names), len(unmixer.folds), summary)
+
+    def _as_update(self, sent: State) -> Update:
+        sent = {name: sent[name].to(self._like.before[name].device) for name in self._like.sent}
+        return Update(self._like.before, sent, defence=self._like.defence)
+
+    def _features(self, summary: State) -> Effects:
+        if self._keeps_updates:
+            return self._sketch(self._as_update(summary))
+        return Effects(*(summary[name].to(self.unmixer.probe.device) for name in Effects._fields))
 
     def _sketch(self, update: Update) -> Effects:
         weights, statistics = self._sketcher(update), self.unmixer.probe.read(update).statistics
         wanted = self._statistics
         return Effects(weights, statistics if len(statistics) == wanted else weights.new_zeros(wanted))
 
-    def _new_trial(self, recipe: Usual) -> Tensor:
-        rounds = len(self.unmixer.names) * (1 if recipe.steps == LONG else 3)
-        rows = [effects.weights for effects, _ in self._replayed(recipe, 0, rounds)]
-        return torch.stack(rows).nan_to_num(0, 0, 0)
+    def _new_trial(self, recipe: StandardRecipe) -> Tensor:
+        summaries = self._shadow_set(recipe, False).rounds(
+            0, len(self.unmixer.names) * (1 if recipe.steps == LONG else 3)
+        )
+        return torch.stack([self._features(summary).weights for summary in summaries]).nan_to_num(0, 0, 0)
 
-    def _new_regression(self, recipe: Usual | None, covered: bool) -> Regression | None:
-        """Replay in two stages. The second is left out if the replays' own shares are precise enough by then."""
-        stage, each = "Replaying rounds" + " under cover" * covered, len(self.unmixer.names) + 1
-        self._progress(stage, 0, each * FEWEST_ROUNDS)
-        ((first, steps),) = self._replayed(recipe, 0, 1, covered)
-        rows, total = [first], each * self._cycles(max(steps, 1))
-        for last in sorted({min(total, max(each * FEWEST_ROUNDS, total // 2)), total}):
-            for effects, _ in self._replayed(recipe, len(rows), last, covered):
-                rows.append(effects)
+    def _new_fit(self, recipe: StandardRecipe | None, covered: bool) -> _Fit | None:
+        """Train in two stages. The second is left out if the rounds' own shares are precise enough by then."""
+        stage, cycle = "Training shadow rounds" + " under cover" * covered, len(self.unmixer.names) + 1
+        self._progress(stage, 0, cycle * FEWEST_ROUNDS)
+        shadow_set = self._shadow_set(recipe, covered)
+        total, rows, updates = cycle * self._cycles(max(shadow_set.steps, 1)), list[Effects](), list[Update]()
+        for last in sorted({min(total, max(cycle * FEWEST_ROUNDS, total // 2)), total}):
+            for summary in shadow_set.rounds(len(rows), last):
+                rows.append(self._features(summary))
+                updates += [self._as_update(summary)] if self.method else []
                 self._progress(stage, len(rows), total)
-            kept = [
-                (row, plan) for row, plan in zip(rows, self._plans(), strict=False) if torch.cat(row).isfinite().all()
-            ]
+            kept = [number for number, row in enumerate(rows) if torch.cat(row).isfinite().all()]
             if len(kept) < 0.8 * len(rows):
                 if recipe:
                     return None
                 raise ComputationError("The training function diverges on the priors. Check that they suit the model.")
-            sketches = Effects(*map(torch.stack, zip(*(row for row, _ in kept), strict=True)))
-            shares, folds = np.stack([plan.shares for _, plan in kept]), np.array([plan.fold for _, plan in kept])
-            regression = Regression(sketches, shares, folds, self._sketcher.shapes)
-            if np.std((regression.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
+            features = Effects(*map(torch.stack, zip(*(rows[number] for number in kept), strict=True)))
+            held = shadow_set.mixtures(len(rows))
+            shares, folds = np.stack([held[n].shares for n in kept]), np.array([held[n].fold for n in kept])
+            regression = Regression(features, shares, folds, self._sketcher.shapes)
+            if np.std((regression.ridge.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))
-        return regression
+        if self.method is None:
+            return _Fit(regression, None)
+        updates = [updates[number] for number in kept]
+        return _Fit(
+            regression, FittedMethod(self.method, updates, shares, folds, self.unmixer.names, self.unmixer.seed)
+        )
+
+    def _calibrated(self, fit: _Fit, update: Update, false_alarms: float) -> Calibrated:
+        """Whatever the method, it is our features that tell whether the update is like a shadow round at all."""
+        features, reader = self._sketch(update), fit.method or fit.regression
+        solution = fit.method.solve(update) if fit.method else fit.regression.solve(features)
+        return calibrate(reader.ridge, solution, fit.regression.agreement(features), false_alarms)
 
     def shares(self, update: Update) -> np.ndarray:
         """Each class's share by the task's own recipe, not cut off at 0 and 1, for ranking updates."""
-        regression = self._regression(None, bool(self._keep))
-        assert regression
-        return regression.fit(self._sketch(update)).shares[0]
+        fit = self._fit(None, bool(self._keep))
+        assert fit
+        return fit.regression.solve(self._sketch(update)).shares[0]
 
-    def _new_joint(self, recipe: Usual | None) -> Regression | None:
-        plain, covered = self._regression(recipe, False), self._regression(recipe, True)
-        return plain and covered and plain.beside(covered)
+    def _new_joint(self, recipe: StandardRecipe | None) -> Regression | None:
+        plain, covered = self._fit(recipe, False), self._fit(recipe, True)
+        return plain.regression.beside(covered.regression) if plain and covered else None
 
-    def _under_cover(self, plain: Calibrated, recipe: Usual | None, seen: Effects) -> Calibrated:
+    def _under_cover(self, plain: Calibrated, recipe: StandardRecipe | None, update: Update) -> Calibrated:
         """Two tests. One finds a client that trained on its own data after all. The other has learnt from covered
         replays what a cover leaves of its client's class.
         """
-        joint, trying = self._joint(recipe), self._regression(recipe, True)
+        joint, trying = self._joint(recipe), self._fit(recipe, True)
         if not (joint and trying):
             return against_the_mixture(plain)
-        mixed = against_the_mixture(plain, joint.fit(seen).shares[0])
-        tried = calibrate(trying, seen, self._settings.false_alarms / 2)
+        mixed = against_the_mixture(plain, joint.solve(self._sketch(update)).shares[0])
+        tried = self._calibrated(trying, update, self._settings.false_alarms / 2)
         if _passes(mixed) or not (_passes(tried) and min(tried.ratios.values()) <= WORST_RATIO):
             return mixed
         estimates = [dataclasses.replace(each, absent_below=0.0) for each in tried.estimates]
@@ -177,15 +209,16 @@ class Replayer:
             progress("Trying usual recipes", 1, 1)
             if recipe is None:
                 return None
-        if not (regression := self._regression(recipe, False)):
+        if not (fit := self._fit(recipe, False)):
             return None
-        calibrated = calibrate(regression, seen, self._settings.false_alarms)
+        calibrated, regression = self._calibrated(fit, update, self._settings.false_alarms), fit.regression
         forwards, backwards = regression.agreement(seen), regression.agreement(seen, -1)
         uphill = not steps and backwards > max(UPHILL[0], UPHILL[1] * forwards)  # A counter would have shown a swap.
         if self._keep:
-            calibrated = self._under_cover(calibrated, recipe, seen)
+            calibrated = self._under_cover(calibrated, recipe, update)
+        conditions = self._population.conditions if isinstance(self._population, SemPopulation) else Conditions()
         return Unmixed(
-            self.unmixer.names, calibrated, Fitted(self._clients.conditions, adam), steps,
+            self.unmixer.names, calibrated, Fitted(conditions, adam), steps,
             self.unmixer.distance(update), None, update.defence, uphill=uphill,
-            replays=len(regression.shares), recipe=str(recipe) if recipe else None, engine=self._run.choice,
+            replays=len(regression.ridge.shares), recipe=str(recipe) if recipe else None, engine=self._runner.choice,
         )  # fmt: skip

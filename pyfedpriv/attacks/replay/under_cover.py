@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from ...chips.sem.conditions import Conditions
-from ...core.seeds import stream
+from ...chips.sem.population import SemPopulation
+from ...core.seeds import digest, stream
 from ...data.candidates import Batch, Candidates
+from ...data.population import Mixture
 from ...defences.cover.drawing import covered, shows_outline
-from ..unmixing.calibration import Calibrated
-from .clients import Clients, Plan
+from ...shadow.estimates import Calibrated
 
 _FITTED_TO = 32  # Pairs of a simulated client that keeps only its imaging. A cover reads no more.
 _TRIES = 100
@@ -22,21 +23,26 @@ _TRIES = 100
 class CoveredClients:
     """The same simulated clients, each of which covers its data with the public `classes` before it trains."""
 
-    def __init__(self, clients: Clients, classes: list[Candidates], keep: str, seed: int) -> None:
-        self._classes, self._keep, self._seed, self._size = classes, keep, seed, clients.size
+    def __init__(self, clients: SemPopulation, classes: list[Candidates], keep: str, seed: int) -> None:
+        self._classes, self._keep, self._seed, self.size = classes, keep, seed, clients.size
         self._fed = replace(clients.conditions, inverted=False).fed
         self._own = copy.copy(clients)
         self._own.conditions, self._own.one_source = Conditions(clients.conditions.inverted), True
         self._own.size = min(clients.size, _FITTED_TO) if keep == "imaging" else max(clients.size // len(classes), 2)
 
-    def draw(self, plan: Plan, number: int) -> Batch:
+    def draw(self, mixture: Mixture, number: int) -> Batch:
         # A few real pairs may show no outline, and a client that could not make a cover sends no covered update.
         for turn in range(_TRIES):
-            if shows_outline((own := self._own.draw(plan, number + turn * 2**32)).masks).any():
+            if shows_outline((own := self._own.draw(mixture, number + turn * 2**32)).masks).any():
                 break
         generator = stream(self._seed, "cover", number)
-        images, masks = covered(own, self._classes, self._keep, generator, max(self._size, len(self._classes)))
+        images, masks = covered(own, self._classes, self._keep, generator, max(self.size, len(self._classes)))
         return Batch(self._fed(images), masks)
+
+    def fingerprint(self) -> str:
+        return digest(
+            self._own.fingerprint(), [examples.fingerprint() for examples in self._classes], self._keep, self.size
+        )
 
 
 def against_the_mixture(calibrated: Calibrated, joint: np.ndarray | None = None) -> Calibrated:

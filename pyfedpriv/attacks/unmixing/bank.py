@@ -11,8 +11,9 @@ from ...chips.sem.conditions import Conditions
 from ...core.devices import on_device
 from ...core.seeds import stream
 from ...data.candidates import Appearance, Batch, Candidates, Draw, bent, rendered_twins
+from ...shadow.features import Effects
 from .constants import BATCH
-from .probe import Effects, Probe, joined
+from .probe import Probe, joined
 from .rendering import rendering_on
 
 

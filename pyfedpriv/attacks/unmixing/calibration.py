@@ -11,17 +11,15 @@ import numpy as np
 from scipy.special import ndtri
 
 from ...core.seeds import stream
+from ...shadow.constants import INTERVAL, LEAST_PRESENT, LEAST_SHARE
+from ...shadow.estimates import NO_FIT, Calibrated, Estimate, absence
 from .constants import (
     ADAM_ASTRAY,
     ADAM_KEPT,
     ADAM_MARGIN,
     CLIENT_BATCHES,
     FOUND_MARGIN,
-    INTERVAL,
-    LEAST_PRESENT,
-    LEAST_SHARE,
     LEAST_SIGNAL,
-    MOST_ABSENT,
     MOST_ASTRAY,
     RATIO_WEIGHT,
     SIMULATED_CLIENTS,
@@ -29,9 +27,6 @@ from .constants import (
     TILE_MARGIN,
     WORST_RATIO,
 )
-
-NO_FIT = 999.0
-"""The ratio of an update that no mixture of the classes comes near."""
 
 
 @dataclass(frozen=True)
@@ -48,42 +43,6 @@ class Reading:
     batch_amounts: np.ndarray
     batch_products: np.ndarray
     scatter: np.ndarray | None = None  # The covariance that a defence's noise gives a client's amounts.
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """One class's share, with its interval and its thresholds.
-
-    A share found below `absent_below` shows that the true one is below `absent_means`.
-    `without` and `least` are the shares found in updates simulated without the class, and with `LEAST_SHARE` of it.
-    At another rate of false alarms, `present_above` would move by so many of its `deviation`, but not below `lowest`.
-    """
-
-    share: float
-    low: float
-    high: float
-    present_above: float
-    absent_below: float
-    absent_means: float
-    without: np.ndarray
-    least: np.ndarray
-    deviation: float = 0.0
-    lowest: float = LEAST_PRESENT
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    """The estimate of each class, and the share of `other` pictures.
-
-    Each kind of evidence has a weight in the shares, and a ratio of its residual to that of a simulated update.
-    An update is not `listed` if it borrows from several classes, as one from outside the priors does.
-    """
-
-    estimates: list[Estimate]
-    other: float
-    ratios: dict[str, float]
-    weights: dict[str, float]
-    listed: bool
 
 
 def _shares(amounts: np.ndarray) -> np.ndarray:
@@ -128,11 +87,6 @@ class _Clients:
         if total <= defended * LEAST_SIGNAL * totals.std():  # A defended update is scaled as the simulated ones are.
             return NO_FIT
         return float(min(reading.left / total / np.median(left / np.abs(totals).clip(1e-30)), NO_FIT))
-
-
-def absence(high: float) -> tuple[float, float]:
-    """`absent_below` and `absent_means` where shares are only roughly known, and the true one may be `high`."""
-    return (LEAST_SHARE if high <= MOST_ABSENT else 0.0), max(LEAST_SHARE, float(np.ceil(20 * high) / 20))
 
 
 def _astray(shares: np.ndarray, found: np.ndarray) -> np.ndarray:

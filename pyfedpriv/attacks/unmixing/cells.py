@@ -9,6 +9,7 @@ from ...chips.sem.conditions import Conditions
 from ...core.seeds import stream
 from ...core.update import Update
 from ...data.candidates import Candidates
+from ...shadow.features import Effects
 from .bank import Bank
 from .constants import (
     CELL_IMAGES,
@@ -20,7 +21,7 @@ from .constants import (
     SHRINKAGE,
     WIDE_ENTRIES,
 )
-from .probe import Effects, Probe, joined
+from .probe import Probe, joined
 from .regression import Regression, as_adam_moves
 from .rendering import rendering_on
 from .unmixer import Fitted, Unmixer

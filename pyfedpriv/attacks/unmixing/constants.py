@@ -26,16 +26,12 @@ GOOD_FIT = 0.9  # Of noise, over 0.99 is left.
 
 # Calibration
 SIMULATED_CLIENTS = 400
-INTERVAL = 0.90
-LEAST_SHARE = 0.10  # `absent` means a share below this.
-LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
 WORST_RATIO = 5.0  # Of an update's residual to a simulated one's. Real rounds stay below it, and noise lies far above.
 LEAST_SIGNAL = 3.0  # Deviations by which a defended update must stand out from its noise to have shares at all.
 ADAM_MARGIN = 0.2  # Adam moves the weights far enough to change the gradients, which are simulated at the start.
 ADAM_KEPT = 0.6  # It also evens the shares out, so that a class may show only this part of its own.
 TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
 FOUND_MARGIN = 0.04  # In a real round, one class's steps change the gradients of the next.
-MOST_ABSENT = 0.5  # Where a share of 0.10 would not show, `absent` states a larger one, up to this.
 
 # Whether the closest class is the client's. Set on clients whose library was left out of the priors.
 RATIO_WEIGHT = 0.3  # Of the residual's ratio above 1, beside the shares that go astray.

@@ -20,36 +20,16 @@ from ...core.devices import on_device, tensor_float
 from ...core.seeds import stream, torch_stream
 from ...core.task import Task
 from ...core.update import State
+from ...shadow.features import some_channels
 from .constants import CHANNELS
 from .general import autograd_gradients, disagreeing, for_comparing
 
 _NORMS = (functional.batch_norm, functional.group_norm)
-_WIDEST = 4096  # Columns of a weight's matrix. Whitening takes their cube in time.
-
-
-def some_channels(tensor: Tensor, *axes: int, most: int = CHANNELS) -> Tensor:
-    """At most that many channels along each of these axes, in four runs that are spread evenly over all.
-
-    The first channels alone would miss the second part of a concatenation, and may all be dead or pruned. Runs suit
-    the CPU's kernels, which take eight neighbours at once.
-    """
-    for axis in axes:
-        if (channels := tensor.shape[axis]) > most:
-            run = most // 4
-            starts = (round(place * (channels // run - 1) / 3) * run for place in range(4))
-            tensor = torch.cat([tensor.narrow(axis, start, run) for start in starts], axis)
-    return tensor
 
 
 def sample(weight: Tensor) -> Tensor:
     """The part of a weight, or of a bias, that is computed."""
-    return some_channels(weight, *range(min(weight.ndim, 2))).flatten()
-
-
-def as_matrix(weight: Tensor) -> Tensor:
-    """Outputs by inputs. A table, such as a position embedding, would be one very long row, and is split further."""
-    rows = weight.reshape(*weight.shape[:1] or (1,), -1)
-    return rows if rows.shape[1] <= _WIDEST or weight.ndim < 3 else weight.flatten(0, 1).flatten(1)
+    return some_channels(weight, *range(min(weight.ndim, 2)), most=CHANNELS).flatten()
 
 
 def moments(x: Tensor, clients: int = 1) -> Tensor:
@@ -249,5 +229,7 @@ class ImageGradients(TorchFunctionMode):
         return self._kept(weight, outputs.mT @ inputs)
 
     def _by_channel(self, parameter: Tensor, factor: Tensor | None, *, gradient: Tensor) -> Tensor:
-        own = some_channels(gradient, 1) * (1 if factor is None else some_channels(factor, 1))
+        own = some_channels(gradient, 1, most=CHANNELS) * (
+            1 if factor is None else some_channels(factor, 1, most=CHANNELS)
+        )
         return self._kept(parameter, own.reshape(*own.shape[:2], -1).sum(2))

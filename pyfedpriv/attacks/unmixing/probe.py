@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ...core.devices import on_device
+from ...core.devices import memory_budget, on_device
 from ...core.errors import ComputationError, InputError
 from ...core.seeds import stream
 from ...core.task import Task
@@ -17,20 +16,12 @@ from ...core.update import State, Update
 from ...data.candidates import Batch
 from ...defences import parse_defence
 from ...engine.race import Choice
+from ...engine.tracing import forked_generators
+from ...shadow.features import Effects
 from ..inversion.objective import observed_task
 from .constants import BATCH, ENTRIES
 from .gradients import ImageGradients, sample
-from .runners import Part, Runner, fastest, memory_budget, trial
-
-
-class Effects(NamedTuple):
-    """Effects on the watched weights and statistics: a row for each image, or one update's values in those columns.
-
-    `weights` are gradients, so an update's are before less after. `statistics` are relative to the running ones.
-    """
-
-    weights: Tensor
-    statistics: Tensor
+from .runners import Part, Runner, fastest, trial
 
 
 def joined(parts: list[Effects]) -> Effects:
@@ -61,7 +52,11 @@ class Probe:
         )
         self._plain.check(self.task.image_shape)
         images = on_device(stream(0, "probe").random((2, *self.task.image_shape), "f"), device)
-        self._trial = trial(self._plain, (images, images[:, :1].round()))
+        with torch.no_grad(), forked_generators(device):
+            is_classifier = self.task.logits(images).ndim == 2
+        self._trial = trial(
+            self._plain, (images, torch.arange(2, device=device) if is_classifier else images[:, :1].round())
+        )
         if not any(update.before[name].ndim > 1 for name in self._trial.gradients):
             raise InputError(
                 "Unmixing reads the weights of layers, and not their biases and scales alone. This update moved no "
@@ -113,7 +108,7 @@ class Probe:
 
         def parts() -> Iterator[Part]:
             for batch in batches:
-                images, labels = (on_device(value, self.device)[:, None].float() for value in batch)
+                images, labels = batch.tensors(self.device)
                 counts.append(count := min(-(-len(images) // self.batch), len(images) // 2))
                 images = images.expand(-1, *self.task.image_shape)
                 yield from zip(images.tensor_split(count), labels.tensor_split(count), strict=True)

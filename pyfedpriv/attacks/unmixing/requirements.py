@@ -5,6 +5,7 @@ from ...core import limits
 from ...core.errors import InputError
 from ...core.update import listing
 from ...data.candidates import Priors
+from ...data.datasets import Items
 from ...settings import Attack
 from .constants import LEAST_PRIORS
 
@@ -13,6 +14,8 @@ def check_priors(priors: Priors, settings: Attack, simulated: bool = False) -> N
     """Refuse priors that are too few to calibrate a verdict. A `simulated` federation gives half to its clients."""
     if len(priors) < 2:
         raise InputError("The attack compares classes of priors. Give at least two.")
+    if len({isinstance(examples, Items) for examples in priors.values()}) > 1:
+        raise InputError("Some classes come from datasets and others from folders. Read them all in one way.")
     halves = (1 + simulated) * (settings.method != "inversion")
     for name, own in priors.items():
         counts = {"cells" if isinstance(own, Tiles) else "priors": own.distinct, "images": own.most_parts}

@@ -86,11 +86,6 @@ def _checked(runner: Runner, plain: ImageGradients, trial: Trial) -> Runner:
     return runner
 
 
-def memory_budget(memory: float | None, device: torch.device) -> float:
-    """The bytes for the images in one pass, from the setting in GB."""
-    return memory * 1e9 if memory else torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 1e9
-
-
 def fastest(plain: ImageGradients, trial: Trial, batch: int, budget: float, steady: bool = True) -> Runner:
     """For parts of `batch` images, within `budget` bytes. Weights that are not `steady` may be reloaded."""
     device = trial.part[0].device

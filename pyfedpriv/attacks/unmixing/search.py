@@ -2,21 +2,11 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import product
 
-from ...chips.sem.conditions import REACH, Conditions
-from ...chips.sem.plain import LEVELS
+from ...chips.sem.conditions import REACH, Conditions, starts
 from .constants import WORTH_A_STEP, WORTH_LEAVING
 
 _GREYS = (-1.0, -0.5, 0.3, 0.5, 0.75, 1.0, 1.5, 2.0, 2.5)  # Tried for each further label of a label map.
-
-
-def starts(labels: int = 1) -> list[Conditions]:
-    """Where the search may start: raw and standardised input, in each polarity. The first is the paper's."""
-    return [
-        Conditions(inverted, brightness=brightness, contrast=contrast, levels=LEVELS[2 : labels + 1])
-        for (brightness, contrast), inverted in product([(0, 0), (-5, 2)], [False, True])
-    ]
 
 
 def search(unexplained: Callable[[Conditions], float], axes: Collection[str], labels: int = 1) -> Conditions:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache, partial
 
 import torch
 
-from ...chips.sem.conditions import REACH, Conditions
+from ...chips.sem.conditions import REACH, Conditions, starts
 from ...core.progress import Progress, silent
 from ...core.seeds import digest
 from ...core.task import Task
@@ -16,12 +16,14 @@ from ...defences import parse_defence
 from ...defences.payload import Payload
 from ...engine.race import Choice
 from ...settings import Attack
+from ...shadow.estimates import Calibrated, Estimate
+from ...shadow.features import Effects
 from .bank import Bank, simulate, sketch
-from .calibration import Calibrated, Estimate, Reading, calibrate, pooled
+from .calibration import Reading, calibrate, pooled
 from .constants import BATCH, ENTRIES, FOLDS, GOOD_FIT, WIDE_ENTRIES
-from .probe import Effects, Probe
+from .probe import Probe
 from .regression import Regression, as_adam_moves, looks_like_adam
-from .search import search, starts
+from .search import search
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Unmixer:
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
         self.classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
         self.axes = [axis for axis in REACH if any(axis in own.axes for own in self.classes)]
-        self._labels = highest_label(self.classes)
+        self._labels = highest_label(self.classes) if self.axes else 1  # Whose greys are searched for.
         count = min(FOLDS, *(own.most_parts for own in self.classes))
         self.folds = list(map(list, zip(*(own.dealt(count, seed, "folds") for own in self.classes), strict=True)))
         # A sketch takes 0.7 MB for each class, or 5 against a defence. A bank and its regression take 13 each.

@@ -1,6 +1,7 @@
 """How a client's images look, which an observer does not know and has to fit."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -66,3 +67,11 @@ class Conditions:
         """Images in 0..1 as the model gets them, with this brightness and contrast."""
         values = self.values()
         return (images - _MIDDLE) * (values["contrast"] / _CONTRAST) + values["brightness"]
+
+
+def starts(labels: int = 1) -> list[Conditions]:
+    """Where a search may start: raw and standardised input, in each polarity. The first is the paper's."""
+    return [
+        Conditions(inverted, brightness=brightness, contrast=contrast, levels=LEVELS[2 : labels + 1])
+        for (brightness, contrast), inverted in product([(0, 0), (-5, 2)], [False, True])
+    ]

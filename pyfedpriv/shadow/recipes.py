@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...core.task import Task
-from ...engine.training.side_by_side import Batches
+from ..core.task import Task
+from ..engine.training.side_by_side import Batches
 from .constants import BATCH, CLEARLY_BETTER, LEAST_LIKENESS, LONG, RATE_GRID, RATE_REACH, RATES, SHORT
 
 
@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Usual:
+class StandardRecipe:
     """So many steps of SGD or AdamW at about that rate. Long rounds anneal it, and `augmented` ones flip and turn."""
 
     optimiser: str
@@ -57,13 +57,14 @@ class Usual:
     ) -> Iterator[Batches]:
         """The steps of several clients, whose images and labels have a first axis of clients."""
         by_step = [torch.stack(values, 1).to(images.device) for values in zip(*schedules, strict=True)]
-        pairs, clients = torch.cat([images, labels], 2), torch.arange(len(images), device=images.device)[:, None]
+        clients = torch.arange(len(images), device=images.device)[:, None]
         for chosen, rate_factors, mirrors, gains in zip(*by_step, strict=True):
-            batch = pairs[clients, chosen]
+            inputs, targets = images[clients, chosen], labels[clients, chosen]
             if self.augmented:
-                batch[:, :, 0] *= gains[..., None, None]
-                batch = _mirrored(batch, mirrors)
-            yield Batches(batch[:, :, :1].expand(-1, -1, *image_shape), batch[:, :, 1:], rate_factors)
+                inputs = inputs * gains[..., None, None, None]
+                if targets.ndim > 2:  # A class number may not survive a flip.
+                    inputs, targets = _mirrored(inputs, mirrors), _mirrored(targets, mirrors)
+            yield Batches(inputs.expand(-1, -1, *image_shape), targets, rate_factors)
 
     def train(self, task: Task, images: Tensor, labels: Tensor) -> None:
         """Train the task's model in place. It draws from torch's global generator."""
@@ -85,19 +86,21 @@ def _mirrored(batches: Tensor, mirrors: Tensor) -> Tensor:
     return torch.where(diagonal, batches.mT, batches) if batches.shape[3] == batches.shape[4] else batches
 
 
-def usual_recipes(adam: bool, steps: int | None) -> list[Usual]:
+def usual_recipes(adam: bool, steps: int | None) -> list[StandardRecipe]:
     """Those that a client may have used, the likeliest first. Its `steps` are known if BatchNorm counted them."""
     optimiser, lengths = ("AdamW", [LONG, SHORT]) if adam else ("SGD", [SHORT, LONG])
     if steps:
         lengths = [LONG if steps**2 > SHORT * LONG else SHORT]
     return [
-        Usual(optimiser, length, RATES[optimiser][0], augmented)
+        StandardRecipe(optimiser, length, RATES[optimiser][0], augmented)
         for length in lengths
         for augmented in (length == LONG, length != LONG)
     ]
 
 
-def guess(change: Tensor, recipes: list[Usual], trial: Callable[[Usual], Tensor]) -> Usual | None:
+def guess(
+    change: Tensor, recipes: list[StandardRecipe], trial: Callable[[StandardRecipe], Tensor]
+) -> StandardRecipe | None:
     """The recipe whose rounds are most like an update's change, at its rate. None if none comes near.
 
     `trial` gives the changes that a recipe makes on a few clients, a row each.

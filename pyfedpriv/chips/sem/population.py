@@ -1,50 +1,28 @@
-"""Simulated clients. Whatever is not their class varies from one to the next, so that only the class stays constant."""
+"""Shadow clients whose images come from masks under a microscope, or are real pairs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from itertools import count
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from ...chips.sem.conditions import Conditions
-from ...chips.sem.microscope import Microscope
-from ...core.seeds import stream
+from ...core.seeds import digest, stream
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Batch, Candidates, Masks, bent, rendered_twins
-from ..unmixing.search import starts
-from .constants import (
-    BETTER_READ,
-    KEPT_MICROSCOPES,
-    MICROSCOPES,
-    PHOTO_GAIN,
-    PHOTO_OFFSET,
-    TRIAL_IMAGES,
-    TURNED_BELOW,
-)
+from ...data.population import Mixture
+from .conditions import Conditions, starts
+from .microscope import Microscope
+
+# `benchmarks/lab_audit.py --split tune` set these.
+MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.
+TRIAL_IMAGES = 16  # On which that is judged.
+BETTER_READ = 0.7  # Of the loss. Another polarity or normalisation must do this well, as a young model reads all badly.
+TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
+PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
 
 
-class Plan(NamedTuple):
-    """A client to simulate: each class's share of its images, with the decoys last, and the fold that they are from."""
-
-    shares: np.ndarray
-    fold: int
-    cycle: int
-
-
-def plans(classes: int, folds: int) -> Iterator[Plan]:
-    """Clients without end. Each cycle has one for each class, and then by turns one of decoys or of two classes."""
-    pure = np.eye(classes + 1)
-    for cycle in count():
-        yield from (Plan(pure[own], cycle % folds, cycle) for own in range(classes))
-        turn = cycle // 2
-        first, second = turn % classes, (turn + 1 + turn // classes % (classes - 1)) % classes
-        yield Plan(0.7 * pure[first] + 0.3 * pure[second] if cycle % 2 else pure[-1], turn % folds, cycle)
-
-
-class Clients:
+class SemPopulation:
     """Draws clients from the priors. `folds` has, for each fold, its part of each class.
 
     Masks are rendered by `microscopes`: usual ones whose images the starting model reads well, as it has learnt from
@@ -82,13 +60,13 @@ class Clients:
         # A recipe gets images in 0..1, and normalises them itself.
         self.conditions = Conditions(best.inverted) if task.train else best
 
-    def draw(self, plan: Plan, number: int) -> Batch:
-        """The images and masks of the client with that plan. Its `number` fixes them."""
-        generator, classes = stream(self._seed, "client", number), self.folds[plan.fold]
+    def draw(self, mixture: Mixture, number: int) -> Batch:
+        """The images and masks of the client with that mixture. Its `number` fixes them."""
+        generator, classes = stream(self._seed, "client", number), self.folds[mixture.fold]
         microscope = self.microscopes[generator.integers(len(self.microscopes))]
         # Where only some classes have real images, half their clients are rendered, so being real tells nothing.
-        twins = rendered_twins(classes) if plan.cycle // len(self.folds) % 2 else {}
-        counts = np.diff(np.rint(np.cumsum([0, *plan.shares]) * self.size)).astype(int)
+        twins = rendered_twins(classes) if mixture.cycle // len(self.folds) % 2 else {}
+        counts = mixture.counts(self.size)
         parts = []
         for index in np.flatnonzero(counts).tolist():
             own = (
@@ -103,6 +81,10 @@ class Clients:
             parts.append(Batch(self._images(own, microscope, classes, generator), own.pixels))
         order = generator.permutation(self.size)
         return Batch(*(np.concatenate(each)[order] for each in zip(*parts, strict=True)))
+
+    def fingerprint(self) -> str:
+        classes = [[examples.fingerprint() for examples in fold] for fold in self.folds]
+        return digest(classes, self.size, self._seed, self.microscopes, self.conditions, self.one_source)
 
     def _images(
         self, own: Candidates, microscope: Microscope, classes: list[Candidates], generator: np.random.Generator

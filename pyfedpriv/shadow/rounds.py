@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ...core.apart import plain_torch
-from ...core.plugins import describe
-from ...core.seeds import stream, torch_stream
-from ...core.task import Task
-from ...core.update import State, Update
-from ...data.candidates import Batch
-from ...defences import parse_defence
-from ...defences.payload import Payload
-from ...engine.race import Choice, Winner
-from ...engine.training.recording import named_tensors
-from ...engine.training.side_by_side import SideBySide, side_by_side
-from ...engine.training.under_autograd import PLAIN, Planner
-from ...models.recipes import run_recipe
-from .recipes import Usual
+from ..core.apart import plain_torch
+from ..core.plugins import describe
+from ..core.seeds import stream, torch_stream
+from ..core.task import Task
+from ..core.update import State, Update
+from ..data.candidates import Batch
+from ..defences import parse_defence
+from ..defences.payload import Payload
+from ..engine.race import Choice, Winner
+from ..engine.training.recording import named_tensors
+from ..engine.training.side_by_side import SideBySide, side_by_side
+from ..engine.training.under_autograd import PLAIN, Planner
+from ..models.recipes import run_recipe
+from .recipes import StandardRecipe
 
 Order = tuple[Batch, int]
 """A round to run: the client's data, and a number that fixes its randomness."""
@@ -51,7 +51,7 @@ class Simulator:
     def device(self) -> torch.device:
         return next(self.task.model.parameters()).device
 
-    def _at_the_start(self, recipe: Usual | None) -> Task:
+    def _at_the_start(self, recipe: StandardRecipe | None) -> Task:
         """The task on a new copy of the model. A usual recipe trains what the update moved."""
         model = self.like.as_trained(self.task.model)
         if recipe:
@@ -61,15 +61,14 @@ class Simulator:
         return dataclasses.replace(self.task, model=model)
 
     def _tensors(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        images, labels = (torch.from_numpy(values.copy())[:, None].to(self.device, torch.float32) for values in batch)
-        return images, labels
+        return Batch(*(values.copy() for values in batch)).tensors(self.device)
 
     def _sent(self, trained: State, number: int) -> State:
         payload, random = Payload(self.task.model, parse_defence(self.like.defence)), stream(self.seed, "noise", number)
         sent = payload.defended(self.like.before, trained, random.bytes)
         return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}
 
-    def _train(self, recipe: Usual | None, batch: Batch, number: int) -> Round:
+    def _train(self, recipe: StandardRecipe | None, batch: Batch, number: int) -> Round:
         task, steps = self._at_the_start(recipe), []
         around = self._planner.standing_in if self._planner else nullcontext
         with torch_stream(self.seed, "replay", number), register_optimizer_step_post_hook(lambda *_: steps.append(1)):
@@ -81,7 +80,7 @@ class Simulator:
         return self._sent(task.model.state_dict(), number), len(steps)
 
     @plain_torch()
-    def __call__(self, recipe: Usual | None, batch: Batch, number: int) -> Round:
+    def __call__(self, recipe: StandardRecipe | None, batch: Batch, number: int) -> Round:
         """One round. If it fails on the engine it starts again on plain torch, where all later ones run too."""
         if self._planner:
             try:
@@ -96,7 +95,7 @@ class Simulator:
         return self._train(recipe, batch, number)
 
     @plain_torch()
-    def trainer(self, recipe: Usual, batch: Batch, copies: int) -> Winner[SideBySide]:
+    def trainer(self, recipe: StandardRecipe, batch: Batch, copies: int) -> Winner[SideBySide]:
         """The fastest way to train so many clients like this one side by side."""
         task, (images, labels) = self._at_the_start(recipe), self._tensors(batch)
         with torch_stream(self.seed, "trial"):
@@ -106,7 +105,7 @@ class Simulator:
             return side_by_side(task, recipe.make_optimiser, like)
 
     @plain_torch()
-    def together(self, trainer: SideBySide, recipe: Usual, orders: Sequence[Order]) -> list[Round]:
+    def together(self, trainer: SideBySide, recipe: StandardRecipe, orders: Sequence[Order]) -> list[Round]:
         """These rounds at once. Each gives what it would alone, but for rounding."""
         schedules = []
         for batch, number in orders:

@@ -1,4 +1,4 @@
-"""The tuned constants of unmixing by replay, each with its reason. `benchmarks/lab_audit.py --split tune` set them."""
+"""The tuned constants of shadow training, each with its reason. `benchmarks/lab_audit.py --split tune` set them."""
 
 # How much is replayed
 CLIENT_SIZE = 100
@@ -7,17 +7,11 @@ FEWEST_ROUNDS = 12  # For each class. With fewer, the folds say too little about
 SETTLED = 0.06  # The error of the replays' own shares at which further rounds no longer change a verdict.
 BUDGET = 3e12  # Operations spent on guessed recipes without being asked: a few minutes on two cores.
 WORTH_WORKERS = 12  # Seconds of replaying that pay for starting a process on each core.
+MOST_KEPT_BYTES = 4e6  # Of an update that is stored whole, for any method. Of a larger one, only our features are.
 MOST_SIDE_BY_SIDE = 512  # Rounds that train at once on a GPU. Not tuned on a card.
 ROW_COPIES = (
     6  # Of a copy's weights in memory: they, their gradient, the step, Adam's two moments and the rounded ones.
 )
-
-# The simulated clients
-MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.
-TRIAL_IMAGES = 16  # On which that is judged.
-BETTER_READ = 0.7  # Of the loss. Another polarity or normalisation must do this well, as a young model reads all badly.
-TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
-PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
 
 # The usual recipes
 SHORT, LONG = 12, 100  # Steps. A longer round is replayed as a long one, since it leads to nearly the same weights.
@@ -37,6 +31,10 @@ LEAST_SIGNAL = 0.05  # Of what chance gives a layer. If none tells the classes a
 STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
 
 # Calibration
+INTERVAL = 0.90
+LEAST_SHARE = 0.10  # `absent` means a share below this.
+LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
+MOST_ABSENT = 0.5  # Where a share of 0.10 would not show, `absent` states a larger one, up to this.
 MARGIN = 0.09  # A real client differs from all replays in ways that their own errors do not show.
 LEAD = (0.1, 0.13)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
 NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.

@@ -11,13 +11,6 @@ from torch import nn
 
 import pyfedpriv
 from pyfedpriv import InputError, Observer, Unmixing, Update, make_task
-from pyfedpriv.attacks.replay import rounds, runner
-from pyfedpriv.attacks.replay.clients import plans
-from pyfedpriv.attacks.replay.constants import LONG, RIDGE, SHORT
-from pyfedpriv.attacks.replay.recipes import Usual, guess, usual_recipes
-from pyfedpriv.attacks.replay.regression import Regression, _fit
-from pyfedpriv.attacks.replay.sketches import Whitening
-from pyfedpriv.attacks.unmixing.probe import Effects
 from pyfedpriv.audit.verdicts import _layer, judge
 from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.chips.sem.microscope import Microscope
@@ -25,6 +18,13 @@ from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
+from pyfedpriv.data.population import mixtures
+from pyfedpriv.shadow import rounds, runner
+from pyfedpriv.shadow.constants import LONG, RIDGE, SHORT
+from pyfedpriv.shadow.features import Effects, Whitening
+from pyfedpriv.shadow.recipes import StandardRecipe, guess, usual_recipes
+from pyfedpriv.shadow.regression import Regression
+from pyfedpriv.shadow.solver import solve
 from pyfedpriv.studies.layers import as_noise
 
 CODE = """
@@ -107,7 +107,7 @@ def test_without_the_recipe_pieces_of_designs_are_replayed_with_a_usual_one(mode
     sgd, masks = copy.deepcopy(model), cells[1]["diffusion"].pixels
     data = (torch.from_numpy(each)[:, None].float() for each in (SCOPE(masks, np.random.default_rng(0)), masks))
     with torch_stream(0, "client"):
-        Usual("SGD", 9, 0.02).train(make_task(sgd, pieces), *data)
+        StandardRecipe("SGD", 9, 0.02).train(make_task(sgd, pieces), *data)
     result = pyfedpriv.attack(
         make_task(model, pieces), Update(snapshot(model), snapshot(sgd)), pieces, Unmixing(batches=3, client_size=24)
     )
@@ -163,7 +163,7 @@ def test_a_layer_is_named_only_where_it_beat_another(shares, layer):
 def test_statistics_that_no_replay_moved_are_left_out():
     generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(12) % 3]
     replays = Effects(torch.randn(12, 40, generator=generator), torch.zeros(12, 6))
-    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)]).fit(Effects(replays.weights[1], torch.ones(6)))
+    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)]).solve(Effects(replays.weights[1], torch.ones(6)))
     np.testing.assert_allclose(found.shares[0], shares[1], atol=0.1)
 
 
@@ -183,13 +183,13 @@ def test_the_regression_is_ridge_with_a_constant():
     rows, shares, row = generator.normal(size=(9, 5)), generator.random((9, 3)), generator.normal(size=(1, 5))
     inputs = np.hstack([rows, np.ones((9, 1))])
     weights = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(6), inputs.T @ shares)
-    found = _fit(rows @ rows.T, shares, row @ rows.T, (row**2).sum(1))
+    found = solve(rows @ rows.T, shares, row @ rows.T, (row**2).sum(1))
     np.testing.assert_allclose(found.shares, np.hstack([row, [[1]]]) @ weights)
 
 
 @pytest.mark.parametrize(("classes", "folds"), [(2, 2), (3, 3), (5, 4)])
 def test_every_class_is_replayed_in_every_fold_and_in_mixtures(classes, folds):
-    chosen = [plan for plan, _ in zip(plans(classes, folds), range(8 * (classes + 1)), strict=False)]
+    chosen = [plan for plan, _ in zip(mixtures(classes, folds), range(8 * (classes + 1)), strict=False)]
     pure = {(plan.shares.argmax(), plan.fold) for plan in chosen if plan.shares.max() == 1}
     assert pure == {(own, fold) for own in range(classes + 1) for fold in range(folds)}
     assert {tuple(np.sort(plan.shares)[-2:]) for plan in chosen} == {(0, 1), (0.3, 0.7)}
@@ -290,7 +290,7 @@ def test_a_layer_that_tells_the_classes_apart_is_not_drowned_by_larger_ones_that
     sketches = torch.cat([telling, 100 * torch.randn(72, 4096, generator=generator)], 1)
     known = Effects(sketches[:60], sketches[:60, :0])
     regression = Regression(known, shares[:60], np.arange(60) // 15, [(4, 4), (64, 64)])
-    found = np.concatenate([regression.fit(Effects(row, row[:0])).shares for row in sketches[60:]])
+    found = np.concatenate([regression.solve(Effects(row, row[:0])).shares for row in sketches[60:]])
     np.testing.assert_allclose(found, shares[60:], atol=0.25)
 
 

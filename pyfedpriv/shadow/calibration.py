@@ -1,13 +1,12 @@
-"""Shares with intervals and thresholds, from what the regression finds in replays that it was not given."""
+"""Shares with intervals and thresholds, from what the regression finds in shadow rounds that it was not given."""
 
 import numpy as np
 from scipy.special import ndtri
 
-from ..unmixing.calibration import NO_FIT, Calibrated, Estimate, absence
-from ..unmixing.constants import INTERVAL, LEAST_SHARE
-from ..unmixing.probe import Effects
+from ..shadow.constants import INTERVAL, LEAST_SHARE
+from ..shadow.estimates import NO_FIT, Calibrated, Estimate, absence
 from .constants import LEAD, LEAST_AGREEMENT, MARGIN
-from .regression import Regression
+from .solver import Ridge, Solution
 
 
 def _leads(shares: np.ndarray) -> np.ndarray:
@@ -15,19 +14,22 @@ def _leads(shares: np.ndarray) -> np.ndarray:
     return np.diff(np.sort(shares[..., :-1])[..., -2:])[..., 0]
 
 
-def _is_listed(regression: Regression, shares: np.ndarray) -> bool:
+def _is_listed(ridge: Ridge, shares: np.ndarray) -> bool:
     """Whether the first class stands out as a listed one does.
 
     Each class is left out in turn, and its replays then borrow from several others. The first must lead by more than
     it does there.
     """
-    left_out = np.concatenate([_leads(regression.left_out(index).shares) for index in range(len(shares) - 1)])
+    left_out = np.concatenate([_leads(ridge.left_out(index).shares) for index in range(len(shares) - 1)])
     return bool(_leads(shares) > np.clip(np.median(left_out), *LEAD))
 
 
-def calibrate(regression: Regression, update: Effects, false_alarms: float) -> Calibrated:
-    """The estimates for one update. The further it lies from the replays, the more their errors are stretched."""
-    known, validated, ((shares,), (distance,)) = regression.shares, regression.validated(), regression.fit(update)
+def calibrate(ridge: Ridge, solution: Solution, agreement: float, false_alarms: float) -> Calibrated:
+    """The estimates for one update, from its `solution` and its `agreement` with the nearest shadow rounds.
+
+    The further it lies from those, the more their errors are stretched.
+    """
+    known, validated, ((shares,), (distance,)) = ridge.shares, ridge.validated(), solution
     shares = shares / max(1, shares.clip(0).sum())  # What is borrowed against negative shares is no class's own.
     listed, classes = known[:, -1] == 0, known.shape[1] - 1
     ratio = float(distance / np.median(validated.distances[listed]))
@@ -47,5 +49,5 @@ def calibrate(regression: Regression, update: Effects, false_alarms: float) -> C
         least = without + LEAST_SHARE * shown
         moving = float(deviations[index]), float(known.mean(0)[index] + MARGIN)
         estimates.append(Estimate(share, low, high, float(thresholds[index]), *absence(high), without, least, *moving))
-    ratios = {"replays": min(ratio, NO_FIT) if regression.agreement(update) > LEAST_AGREEMENT else NO_FIT}
-    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, _is_listed(regression, shares))
+    ratios = {"replays": min(ratio, NO_FIT) if agreement > LEAST_AGREEMENT else NO_FIT}
+    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, _is_listed(ridge, shares))

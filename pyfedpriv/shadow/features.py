@@ -1,12 +1,45 @@
-"""Sketches: the part of an update that is kept, and a change of coordinates that makes its class stand out."""
+"""An update's features: a sketch, which is the part of it that is kept, and a whitening that brings out its class."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...core.update import Update
-from ..unmixing.gradients import as_matrix, some_channels
+from ..core.update import Update
 from .constants import CHANNELS, DAMPING, MOST_ENTRIES
+
+_WIDEST = 4096  # Columns of a weight's matrix. Whitening takes their cube in time.
+
+
+class Effects(NamedTuple):
+    """Effects on the watched weights and statistics: a row for each image, or one update's values in those columns.
+
+    `weights` are gradients, so an update's are before less after. `statistics` are relative to the running ones.
+    """
+
+    weights: Tensor
+    statistics: Tensor
+
+
+def some_channels(tensor: Tensor, *axes: int, most: int) -> Tensor:
+    """At most that many channels along each of these axes, in four runs that are spread evenly over all.
+
+    The first channels alone would miss the second part of a concatenation, and may all be dead or pruned. Runs suit
+    the kernels, which take neighbouring channels at once.
+    """
+    for axis in axes:
+        if (channels := tensor.shape[axis]) > most:
+            run = most // 4
+            starts = (round(place * (channels // run - 1) / 3) * run for place in range(4))
+            tensor = torch.cat([tensor.narrow(axis, start, run) for start in starts], axis)
+    return tensor
+
+
+def as_matrix(weight: Tensor) -> Tensor:
+    """Outputs by inputs. A table, such as a position embedding, would be one very long row, and is split further."""
+    rows = weight.reshape(*weight.shape[:1] or (1,), -1)
+    return rows if rows.shape[1] <= _WIDEST or weight.ndim < 3 else weight.flatten(0, 1).flatten(1)
 
 
 class Sketcher:
@@ -43,10 +76,10 @@ def _inverse_root(rows: Tensor, damping: float) -> Tensor:
 
 
 class Whitening:
-    """Decorrelates each layer's outputs and its inputs, from the `spread` of the replays about their class's mean.
+    """Decorrelates each layer's outputs and its inputs, from the `spread` of the rounds about their class's mean.
 
-    The imaging moves a layer along a few directions of each, and by much more than the class does. A hundred replays
-    cannot show all those directions among the entries, but every replay has many rows and columns to learn them from.
+    The imaging moves a layer along a few directions of each, and by much more than the class does. A hundred rounds
+    cannot show all those directions among the entries, but every round has many rows and columns to learn them from.
     """
 
     def __init__(self, spread: Tensor, shapes: list[tuple[int, ...]], damping: float = DAMPING) -> None:

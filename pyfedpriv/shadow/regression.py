@@ -1,0 +1,73 @@
+"""Our method: a ridge regression on whitened sketches."""
+
+import numpy as np
+import torch
+from scipy.linalg import block_diag
+from torch import Tensor
+from torch.nn import functional
+
+from ..shadow.features import Effects
+from .constants import LEAST_DEVIATION, LEAST_SIGNAL, NEIGHBOURS, STATISTICS_WEIGHT
+from .features import Whitening, directions
+from .solver import Ridge, Solution
+
+
+def _relevance(scaled: Tensor, fit: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+    """For each entry, how much more its layer differs between the classes than it would by chance."""
+    sizes, chance = [rows * columns for rows, columns in shapes], (fit.trace() - 1) / len(fit)
+    between = (fit @ scaled).square().mean(0).split(sizes)
+    return torch.cat([(layer.mean() - chance).clamp_min(LEAST_SIGNAL * chance).expand_as(layer) for layer in between])
+
+
+class Regression:
+    """Finds shares in updates from the features of `shadows` whose `shares` are known.
+
+    The layers, of these `shapes`, are whitened, and each entry is then divided by how much it varies within a class.
+    So what the imaging and chance move counts little. A layer counts the more, the better it tells the classes apart.
+    """
+
+    def __init__(self, shadows: Effects, shares: np.ndarray, folds: np.ndarray, shapes: list[tuple[int, ...]]) -> None:
+        self.shadows, self._shapes = shadows, shapes
+        known, weights = torch.from_numpy(shares).to(shadows.weights), directions(shadows.weights, shapes)
+        fit = known @ torch.linalg.pinv(known)
+        self._whitening = Whitening(weights - fit @ weights, shapes)
+        self._origins: list[Tensor] = []
+        self._units: list[Tensor] = []
+        self._with_statistics = bool((shadows.statistics != shadows.statistics[0]).any())  # A recipe may freeze them.
+        for is_statistics, part in enumerate(self._parts(shadows)):
+            deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
+            deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
+            if not is_statistics:
+                deviation = deviation / _relevance(centred / deviation, fit, shapes)
+            self._origins.append(part.mean(0))
+            length = (centred / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
+            self._units.append(deviation * length / (STATISTICS_WEIGHT if is_statistics else 1))
+        self.ridge = Ridge(self._features(shadows), shares, folds)
+        self._directions = functional.normalize(self._whitened(shadows.weights))
+        cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
+        self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
+
+    def beside(self, other: "Regression") -> "Regression":
+        """A regression on the shadows of both, in which all of the other's are one further class."""
+        shadows = Effects(*map(torch.cat, zip(self.shadows, other.shadows, strict=True)))
+        shares = block_diag(self.ridge.shares, np.ones((len(other.ridge.shares), 1)))
+        return Regression(shadows, shares, np.concatenate([self.ridge.folds, other.ridge.folds]), self._shapes)
+
+    def _whitened(self, weights: Tensor) -> Tensor:
+        return directions(self._whitening(directions(weights, self._shapes)), self._shapes)
+
+    def _parts(self, effects: Effects) -> list[Tensor]:
+        return [self._whitened(effects.weights), effects.statistics][: 1 + self._with_statistics]
+
+    def _features(self, effects: Effects) -> Tensor:
+        parts = zip(self._parts(effects), self._origins, self._units, strict=True)
+        return torch.cat([(part - origin) / units for part, origin, units in parts], 1)
+
+    def agreement(self, update: Effects, sign: int = 1) -> float:
+        """The cosine of an update, or of its negative, with the nearest shadows, over the same for one of them."""
+        cosines = self._directions @ functional.normalize(sign * self._whitened(update.weights[None])[0], dim=0)
+        chance = 3 / len(update.weights) ** 0.5  # Three deviations of a random direction's cosine.
+        return (float(cosines.topk(NEIGHBOURS).values.mean()) - chance) / max(self._usual_likeness, 1e-30)
+
+    def solve(self, update: Effects) -> Solution:
+        return self.ridge(self._features(Effects(*(part[None] for part in update))))
