@@ -14,7 +14,6 @@ from pyfedpriv import InputError
 from pyfedpriv.core import limits
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.data.datasets import read_dataset
-from pyfedpriv.studies.layers import as_noise
 
 
 def test_the_example_finds_the_night(example, tmp_path):
@@ -32,7 +31,7 @@ def test_without_the_training_function_a_standard_one_is_guessed(world, tmp_path
         assert [key for key, verdict in result.verdicts.items() if verdict == "present"] == [name]
     assert result.to_dict()["unmixing"]["fitted"] == {"optimiser": "sgd"}
     with pytest.raises(InputError, match="needs shadow rounds"):
-        observer.attack(as_noise(update, 0))
+        world.observer(train=None, replays=0).attack(update)
 
 
 def pictures(channels, tint, count=48):

@@ -34,7 +34,7 @@ class Linear(Method):
 
 
 def test_a_method_names_each_class_and_no_class_in_noise(world):
-    observer = world.observer(Linear())
+    observer = world.observer(Linear(), replays=28)
     for name, update in world.updates.items():
         result = observer.attack(update)
         assert (present(result), result.to_dict()["method"]) == ([name], "Linear")
