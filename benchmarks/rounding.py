@@ -40,6 +40,7 @@ STORING = {
     "native_batch_norm_backward",
 }
 EXACT = 23
+BITS = {"default": (10, 7, 5, 3), "paper": (13, 11, 10, 7)}
 SETTINGS = {
     "default": Inversion(per_class=12, tune=False),
     "paper": Inversion().updated(PRESETS["paper"] | {"per_class": 6, "iterations": 150}),
@@ -123,13 +124,8 @@ def main(folder: Path) -> None:
     for norm in ("batch", "group"):
         task, updates = train_clients(classes, Simulation().updated({"depth": 2, "rounds": 5, "norm": norm}))
         clients += [(task, update, held) for update, held in zip(updates, classes, strict=True)]
-    trials = [
-        (EXACT, STEP, 0),
-        (EXACT, STEP, 1),
-        (10, STEP, 0),
-        *((bits, ROUNDED_STEP, 0) for bits in (10, 7, 5, 4, 3)),
-    ]
-    for preset in SETTINGS:
+    for preset, coarser in BITS.items():
+        trials = [(EXACT, STEP, 0), (EXACT, STEP, 1), *((bits, ROUNDED_STEP, 0) for bits in coarser)]
         rows = [inversion_row(clients, priors, preset, *trial) for trial in trials]
         table(["inversion", "bits", "step", "seed", "median cosine", "AUC", "Dice of the held class"], rows)
     rows = [unmixing_row(clients, priors, bits) for bits in (EXACT, 10, 7, 5)]

@@ -20,16 +20,16 @@ def _settles(found: Unmixed | None) -> bool:
 
 
 def _by_shadow_rounds_alone(replayer: Replayer, update: Update, progress: Progress) -> Unmixed:
-    """For a user's method, and for datasets, whose skewed labels the thresholds of gradients do not allow for."""
-    task, settings = replayer.unmixer.task, replayer.unmixer.settings.unmixing
-    can_guess = not parse_defence(update.defence).changes_entries
-    evidence = replayer.unmix(update, progress) if settings.replays != 0 and (task.train or can_guess) else None
-    if evidence is None:
-        raise InputError(
-            "This audit needs shadow rounds, and has no recipe for them: no standard one is like this update, or they "
-            "would take too long. Give the clients' training function as train, and leave replays above 0."
-        )
-    return evidence
+    """For a user's method or defence, and for datasets, whose skewed labels no threshold of gradients allows for."""
+    if parse_defence(update.defence).trains:
+        raise InputError("Shadow rounds cannot run dpsgd, and this audit has no other evidence. Audit it with records.")
+    has_rounds = replayer.unmixer.settings.unmixing.replays != 0
+    if evidence := has_rounds and replayer.unmix(update, progress, insist=True):
+        return evidence
+    raise InputError(
+        "This audit needs shadow rounds, and those of a standard recipe would take too long or diverge. Give the "
+        "clients' training function as train, and leave replays above 0."
+    )
 
 
 def gather(
@@ -43,7 +43,7 @@ def gather(
     """
     unmixer: Unmixer = replayer.unmixer
     task, settings, defence = unmixer.task, unmixer.settings.unmixing, parse_defence(update.defence)
-    if replayer.method or isinstance(unmixer.classes[0], Items):
+    if replayer.method or defence.opaque or isinstance(unmixer.classes[0], Items):
         return _by_shadow_rounds_alone(replayer, update, progress)
     # A defence's noise hides the rate, which a guessed recipe needs. Pooled rounds and single cells need gradients.
     can_replay = (

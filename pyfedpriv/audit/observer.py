@@ -194,8 +194,10 @@ class Observer:
         first = list(rest if isinstance(earlier, Sequence) else islice(rest, 1))
         if first:
             check_pooling(self._settings, update)
-            if self._has_items:
-                raise InputError("Earlier rounds are pooled by gradients, which do not serve datasets. Leave them out.")
+            if self._has_items or parse_defence(update.defence).opaque:
+                raise InputError(
+                    "Earlier rounds are pooled by gradients, which serve no dataset and no defence of your own."
+                )
         return chain(first, rest)
 
     def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:

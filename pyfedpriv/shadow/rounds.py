@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.apart import plain_torch
@@ -17,7 +17,8 @@ from ..core.task import Task
 from ..core.update import State, Update
 from ..data.candidates import Batch
 from ..defences import parse_defence
-from ..defences.payload import Payload
+from ..defences.cover.step import Covering
+from ..defences.payload import Payload, defended_round
 from ..engine.race import Choice, Winner
 from ..engine.training.recording import named_tensors
 from ..engine.training.side_by_side import SideBySide, side_by_side
@@ -34,7 +35,7 @@ Round = tuple[State, int]
 
 @dataclass
 class Simulator:
-    """Runs rounds with the start and the defence of `like`. The recipe is a usual one, or else the task's own."""
+    """Runs rounds with the start and the defence of `like`. The recipe is a standard one, or else the task's own."""
 
     task: Task
     like: Update
@@ -44,15 +45,22 @@ class Simulator:
 
     def __post_init__(self) -> None:
         self._planner = Planner() if self.planned else None
+        self.defence = parse_defence(self.like.defence).without(Covering)
+        """A population draws the cover itself, where there is one."""
         self.choice = Choice(PLAIN)
         """The engine of the latest round."""
+
+    @property
+    def trains_side_by_side(self) -> bool:
+        """Whether it may try to. A defence that changes the data or the training needs each round to itself."""
+        return self.planned and not (self.defence.having("prepare_data") or self.defence.having("wrap_training"))
 
     @cached_property
     def device(self) -> torch.device:
         return next(self.task.model.parameters()).device
 
     def _at_the_start(self, recipe: StandardRecipe | None) -> Task:
-        """The task on a new copy of the model. A usual recipe trains what the update moved."""
+        """The task on a new copy of the model. A standard recipe trains what the update moved."""
         model = self.like.as_trained(self.task.model)
         if recipe:
             moved = self.like.moved(self.task.model)
@@ -63,21 +71,26 @@ class Simulator:
     def _tensors(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return Batch(*(values.copy() for values in batch)).tensors(self.device)
 
-    def _sent(self, trained: State, number: int) -> State:
-        payload, random = Payload(self.task.model, parse_defence(self.like.defence)), stream(self.seed, "noise", number)
-        sent = payload.defended(self.like.before, trained, random.bytes)
-        return {name: sent[name].to(self.like.before[name].device) for name in self.like.sent}
+    def _sent(self, state: State) -> State:
+        return {name: state[name].to(self.like.before[name].device) for name in self.like.sent}
 
     def _train(self, recipe: StandardRecipe | None, batch: Batch, number: int) -> Round:
-        task, steps = self._at_the_start(recipe), []
+        start, steps = self._at_the_start(recipe), []
         around = self._planner.standing_in if self._planner else nullcontext
-        with torch_stream(self.seed, "replay", number), register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+
+        def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
+            task = dataclasses.replace(start, model=model)
             if recipe:
-                with around(task.model):
-                    recipe.train(task, *self._tensors(batch))
+                with around(model):
+                    recipe.train(task, images, labels)
             else:
-                run_recipe(task, *self._tensors(batch), around)
-        return self._sent(task.model.state_dict(), number), len(steps)
+                run_recipe(task, images, labels, around)
+
+        noise = stream(self.seed, "noise", number)
+        with torch_stream(self.seed, "replay", number), register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+            images, labels = self._tensors(batch)
+            state = defended_round(self.defence, train, start.model, images, labels, {}, noise)
+        return self._sent(state), len(steps)
 
     @plain_torch()
     def __call__(self, recipe: StandardRecipe | None, batch: Batch, number: int) -> Round:
@@ -122,5 +135,8 @@ class Simulator:
                 key: state[name] if name in state else self.like.before[key].to(self.device)
                 for key, name in aliases.items()
             }
-            rounds.append((self._sent(trained, number), recipe.steps))
+            state = Payload(self.task.model, self.defence).defended(
+                self.like.before, trained, stream(self.seed, "noise", number)
+            )
+            rounds.append((self._sent(state), recipe.steps))
         return rounds

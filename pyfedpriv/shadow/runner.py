@@ -1,4 +1,4 @@
-"""Running many shadow rounds: side by side for a usual recipe, and otherwise on every core where that pays."""
+"""Running many shadow rounds: side by side for a standard recipe, and otherwise on every core where that pays."""
 
 import dataclasses
 import sys
@@ -50,7 +50,7 @@ class Runner:
     def __call__(self, recipe: StandardRecipe | None, orders: Iterable[Order], count: int) -> Iterator[Round]:
         """The results of the first `count` orders."""
         orders, passed_over = islice(orders, count), {}
-        if recipe and self.simulator.planned and (first := next(orders, None)):
+        if recipe and self.simulator.trains_side_by_side and (first := next(orders, None)):
             winner, orders = self._side_by_side(recipe, first, count), chain([first], orders)
             self.choice, passed_over = winner.choice, winner.choice.passed_over
             while winner.way and (some := list(islice(orders, winner.way.count))):

@@ -38,7 +38,7 @@ class ShadowSet:
             release(),
             code_digest(simulator.task),
             state_digest(simulator.like.before),
-            str(simulator.like.defence),
+            simulator.defence.fingerprint(),
             simulator.seed,
             population.fingerprint(),
             self._layout,

@@ -1,5 +1,6 @@
-"""A user's own attack is calibrated and reported as ours is."""
+"""A user's own attack is calibrated and reported as ours is, and their own defence runs in the shadow rounds."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -10,6 +11,9 @@ from sklearn.linear_model import RidgeCV
 
 import pyfedpriv
 from pyfedpriv import InputError, Method
+from pyfedpriv.core.seeds import torch_stream
+from pyfedpriv.defences import load_defence
+from pyfedpriv.defences.payload import defended_round
 from pyfedpriv.studies.layers import as_noise
 
 
@@ -104,3 +108,36 @@ def test_the_command_takes_a_class(cli, priors_folder, example):
     assert (result["classes"]["metal"]["verdict"], result["engine"]) == ("present", None)
     assert result["method"].endswith(":Nearest")
     assert len((example.folder / "own_attack.py").read_text().splitlines()) <= 30
+
+
+class Reversed(pyfedpriv.Defence):
+    def transform_update(self, change, generator):
+        return {name: -value for name, value in change.items()}
+
+
+def swapped(images):
+    """Day as dark as night is, and night as bright as day."""
+    return images * (0.4 if images.mean() > 0.18 else 2.5)
+
+
+class SwappedInTheData(pyfedpriv.Defence):
+    def prepare_data(self, images, labels, *_):
+        return swapped(images), labels
+
+
+class SwappedInTraining(pyfedpriv.Defence):
+    def wrap_training(self, train, *_):
+        return lambda model, images, labels: train(model, swapped(images), labels)
+
+
+@pytest.mark.parametrize(
+    "defence", [Reversed(), SwappedInTheData(), SwappedInTraining()], ids=lambda defence: type(defence).__name__
+)
+def test_shadow_rounds_run_a_users_defence_so_the_observer_adapts(world, example, defence):
+    """To an observer who is not told, each of these makes day look like night, or like nothing."""
+    with torch_stream(0, "client"):
+        model, data = copy.deepcopy(world.model), example.photographs(1.0, 30).tensors
+        sent = defended_round(load_defence(defence), example.train, model, *data, {}, np.random.default_rng(0))
+    observer, before = world.observer(replays=16), world.updates["day"].before
+    assert present(observer.attack(pyfedpriv.read_update(world.model, before, sent, defence=defence))) == ["day"]
+    assert "day" not in present(observer.attack(pyfedpriv.read_update(world.model, before, sent)))

@@ -90,7 +90,7 @@ class Replayer:
 
     @cached_property
     def _step_cost(self) -> int:
-        """The operations in one step of a usual recipe."""
+        """The operations in one step of a standard recipe."""
         probe = self.unmixer.probe
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             probe.task.logits(torch.zeros(2, *self._task.image_shape, device=probe.device))
@@ -198,15 +198,18 @@ class Replayer:
         estimates = [dataclasses.replace(each, absent_below=0.0) for each in tried.estimates]
         return dataclasses.replace(tried, estimates=estimates)
 
-    def unmix(self, update: Update, progress: Progress = silent) -> Unmixed | None:
-        """The evidence on an update. None if no usual recipe is like it, or if replaying one would take too long."""
+    def unmix(self, update: Update, progress: Progress = silent, insist: bool = False) -> Unmixed | None:
+        """The evidence on an update. None if replaying a standard recipe would take too long, or if none is like it.
+
+        In that last case, `insist` takes the likeliest one. The calibration then finds that it fits badly.
+        """
         self._progress, probe, recipe = progress, self.unmixer.probe, None
         seen, steps, adam = self._sketch(update), probe.steps(update), self.unmixer.looks_like_adam(update)
         if not self._task.train:
             recipes = [usual for usual in usual_recipes(adam, steps) if self._cycles(usual.steps)]
-            progress("Trying usual recipes", 0, 1)
-            recipe = guess(seen.weights, recipes, self._trial)
-            progress("Trying usual recipes", 1, 1)
+            progress("Trying standard recipes", 0, 1)
+            recipe = guess(seen.weights, recipes, self._trial) or (recipes[0] if insist and recipes else None)
+            progress("Trying standard recipes", 1, 1)
             if recipe is None:
                 return None
         if not (fit := self._fit(recipe, False)):

@@ -20,8 +20,9 @@ from .planned import Planned
 from .reference import Reference
 from .vmapped import Vmapped
 
-# `benchmarks/rounding.py` finds the lowest cosine with the exact gradient at which the attack's results do not change.
-LEAST_COSINE = 0.95
+# The lowest cosines with the exact gradient at which the attack's results do not change, from `benchmarks/rounding.py`.
+# Jitter and weighted layers bear far more rounding than the paper's plain objective does.
+LEAST_COSINE, LEAST_COSINE_UNDER_JITTER = 0.99, 0.9
 MOST_LENGTH_ERROR = 0.1
 _PROBES = 3
 # The smaller step is for models that curve sharply, and the larger for a loss that barely moves the gradient.
@@ -73,7 +74,9 @@ def _checked(
     probes = sorted({i * (chunked.size(images) - 1) // (_PROBES - 1) for i in range(_PROBES)})
     expected = {i: exact(i).gradient for i in probes}  # First, as a CUDA graph keeps its memory.
     gradients = _first_chunk(chunked, images, masks)().gradient
-    faults = [fault for i in probes if (fault := disagreement(gradients[i], expected[i]))]
+    settings = engine.objective.settings
+    least = LEAST_COSINE_UNDER_JITTER if settings.jitter and settings.layer_power else LEAST_COSINE
+    faults = [fault for i in probes if (fault := disagreement(gradients[i], expected[i], least))]
     # A ReLU whose input rounds to the other side of zero can put one prior out, with any two implementations.
     if 2 * len(faults) >= len(probes):
         raise UnsupportedError(faults[0])
