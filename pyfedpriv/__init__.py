@@ -36,7 +36,7 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .settings import Inversion as Inversion
     from .settings import Unmixing as Unmixing
     from .shadow.method import Method as Method
-    from .sweep.defending_in_python import defend as defend
+    from .sweep.defending import defend as defend
 else:
     _MODULES = {
         ".audit.observed": ("read_priors",),
@@ -60,7 +60,7 @@ else:
         ".report.attack": ("write_report",),
         ".settings": ("Attack", "Inversion", "Unmixing"),
         ".shadow.method": ("Method",),
-        ".sweep.defending_in_python": ("defend",),
+        ".sweep.defending": ("defend",),
     }
     __all__ = sorted(name for names in _MODULES.values() for name in names)
 

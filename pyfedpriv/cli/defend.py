@@ -40,15 +40,36 @@ def defend(folder: Path, **flags: Any) -> None:
     """
     values = options.given({name: flags.pop(name, None) for name in Trial().flat()})
     settings = Trial().updated(values)
-    for text in flags["defences"]:
+    defences = flags["defences"]
+    for text in defences:
         load_defence(text)
     refuse_unused(values, flags["model"], spell=options.flag)
     refuse_replaced(values, options.flag)
 
-    from ..sweep import defending
+    from ..core.devices import choose_device
+    from ..sweep import executors
+    from ..sweep.defending import compare_defences
 
+    choose_device(flags["device"])
+    inputs = {
+        "priors": str(folder),
+        "clients": list(map(str, flags["clients"])),
+        "model": flags["model"],
+        "weights": flags["weights"] and str(flags["weights"]),
+        "seed": flags["seed"],
+    }
     with display.showing_progress() as progress:
-        result = defending.defend(folder, settings=settings, command=options.command_line(), progress=progress, **flags)
+        result = compare_defences(
+            settings,
+            inputs,
+            defences,
+            flags["out"],
+            lambda: executors.Local(flags["device"], flags["workers"], 1),
+            dice_loss=flags["dice_loss"],
+            force=flags["force"],
+            command=options.command_line(),
+            progress=progress,
+        )
     _print(result)
     click.echo(f"Wrote report.html and result.json to {flags['out']}")
 

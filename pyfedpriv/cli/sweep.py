@@ -59,12 +59,12 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
     display.table(
         [*keys, "seeds", *columns],
         [
-            [tables.text(group.label.get(key, "")) for key in keys]
-            + [group.seeds, *(group.counts.get(name) or group.means.get(name, "") for name in columns)]
+            [tables.text(group.label.get(key, "")) for key in keys] + [group.seeds, *map(group.cell, columns)]
             for group in groups
         ],
     )
-    click.echo(f"Counts over seeds, or means with 95% intervals. Wrote results.csv, summary.csv and plots to {out}")
+    click.echo("Counts or means over seeds, with a 95% interval (+-) or the mean of each point's bounds (to).")
+    click.echo(f"Wrote results.csv, summary.csv and plots to {out}")
     if failed := [row["error"] for row in rows if row["error"]]:
         raise ComputationError(
             f"{len(failed)} of {len(rows)} points failed; results.csv has each cause, and running again retries them. "

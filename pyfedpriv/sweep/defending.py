@@ -1,16 +1,27 @@
 """The study of defences: a sweep with a point for each, and the advice that their results give together."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from numbers import Integral
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
+from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import ComputationError, InputError
-from ..core.outputs import json_bytes, locked, read_versioned, write_together
+from ..core.outputs import check_output, json_bytes, locked, read_versioned, write_together
 from ..core.progress import Progress, silent
+from ..core.task import Task
+from ..core.update import listing
+from ..data.candidates import Priors
+from ..defences import Defence, DefenceChain, DefenceSpec, parse_defence
 from ..report.defences import defence_files
-from ..settings import Trial
+from ..settings import Interface, Trial
+from ..settings.base import SPELLINGS
+from ..settings.conflicts import refuse_replaced, refuse_unused
 from ..studies.defending import advice
 from ..studies.defending.applying import lines_to_apply
 from ..studies.defending.ladder import first_length, ladder
@@ -19,71 +30,163 @@ from .jobs.base import Reader
 from .jobs.defend import DefendJob
 from .store import Store
 
+_RESULT = "result.json"
 
-def defend(
-    priors: Path,
-    out: Path,
+
+def _planned(values: dict[str, Any], defences: Sequence[DefenceChain], reader: Reader) -> driver.Sweep:
+    points = [({"defence": defence}, values | {"defence": defence}) for defence in defences]
+    return driver.plan_points("defend", points, reader)
+
+
+def _stored_sweep(stored: dict[str, Any], values: dict[str, Any], reader: Reader) -> driver.Sweep | None:
+    """The sweep of a stored result, if it has these values. Code that only the result names is never run."""
+    with suppress(InputError, KeyError, TypeError):
+        defences = [parse_defence(row["defence"]) for row in stored["defences"]]
+        if not any(defence.user_defined for defence in defences):
+            sweep = _planned(values, defences, reader)
+            return sweep if [point.key for point in sweep.points] == stored["points"] else None
+    return None
+
+
+def compare_defences(
     settings: Trial,
+    inputs: dict[str, Any],
+    defences: Sequence[DefenceSpec],
+    out: Path,
+    start: Callable[[], executors.Executor],
     *,
     dice_loss: float,
-    clients: Sequence[Path] = (),
-    defences: Sequence[str] = (),
-    model: str | None = None,
-    weights: Path | None = None,
-    seed: int = 0,
-    device: str = "auto",
-    workers: int | None = None,
     force: bool = False,
     command: str = "",
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    """Try each defence, write the report to `out`, and return the contents of `result.json`. A second call resumes.
+    """Try each defence and write the report, for the command and for Python alike. A second call resumes.
 
-    Without `defences` it tries the usual ones that fit the model. One that costs more Dice than `dice_loss` ruins the
-    model. The report quotes `command` as the way to repeat it.
+    Args:
+        settings: The federation and its trials.
+        inputs: The `priors`, `clients` and `seed`, and perhaps a `model` and its `weights`, or a `task`.
+        defences: What to try. Without any, it tries the usual ones that fit the model.
+        out: The folder of the points and the report.
+        start: Starts whatever runs the points.
+        dice_loss: A defence that costs more Dice than this ruins the model.
+        force: Whether to replace a result for other settings.
+        command: What the report quotes as the way to repeat it.
+        progress: Is told of each finished point.
+
+    Returns:
+        The contents of `result.json`.
     """
-    choose_device(device)
-    sources = {"priors": str(priors), "clients": list(map(str, clients)), "model": model}
-    named = sources | {"weights": weights and str(weights), "seed": seed}
-    values, reader = dict(settings.flat().items() - Trial().flat().items()) | named, Reader(Path())
-    plan, roles, module = DefendJob().prepare(values, reader)
-    chosen, notes = ladder(
+    values = dict(settings.flat().items() - Trial().flat().items()) | inputs
+    reader = Reader(Path())
+    plan, roles, task = DefendJob().prepare(values, reader)
+    chosen, not_tried = ladder(
         defences,
-        module,
-        lambda: first_length(roles, settings.simulation, module, seed),
-        "train" in plan.inputs,
+        task.model,
+        lambda: first_length(roles, settings.simulation, task, inputs["seed"]),
+        bool(task.train),
         roles.can_cover,
     )
-
-    def planned(texts: list[str]) -> driver.Sweep:
-        return driver.plan_points("defend", [({"defence": text}, values | {"defence": text}) for text in texts], reader)
-
-    sweep, marker = planned(chosen), out / "result.json"
-    if marker.exists() and not (defences or force):  # It keeps its list, as the usual one changes with the release.
-        stored = read_versioned(marker, advice.FORMAT)
-        with suppress(InputError, KeyError, TypeError):
-            earlier = planned([row["defence"] for row in stored["defences"]])
-            sweep = earlier if [point.key for point in earlier.points] == stored["points"] else sweep
-    about = {"points": [point.key for point in sweep.points], "dice_loss": dice_loss}
+    sweep = _planned(values, chosen, reader)
     with locked(out):
-        store = Store(out)
-        if marker.exists() and not force and not about.items() <= read_versioned(marker, advice.FORMAT).items():
+        stored = read_versioned(out / _RESULT, advice.FORMAT) if (out / _RESULT).exists() and not force else None
+        if stored and not defences:  # It keeps its list, as the usual one changes with the release.
+            sweep = _stored_sweep(stored, values, reader) or sweep
+        keys = [point.key for point in sweep.points]
+        if stored and (stored.get("points"), stored.get("dice_loss")) != (keys, dice_loss):
             raise InputError(
                 f"{out} holds the result for other settings. Give another --out, or --force to replace it; "
                 "settings that are the same will not run again."
             )
-        errors = driver.run_sweep(sweep, store, lambda: executors.Local(device, workers, 1), progress)
+        store = Store(out, beside_files=force)
+        errors = driver.run_sweep(sweep, store, start, progress)
         for point in sweep.points:
             if point.key in errors:
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")
-        result = advice.advise([store.result(point.key) for point in sweep.points], dice_loss, len(clients) == 1)
-        result |= about
-        result |= {"not_tried": notes, "clients": [holding.label for holding in roles.training]}
-        result["warnings"] += [*plan.notes, *store.warnings(point.key for point in sweep.points)]
-        result["settings"] = settings.flat() | named
-        result["apply"] = lines_to_apply(
-            result["recommended"], str(priors), list(map(str, clients)), settings.simulation.size
-        )
-        pages = {out / name: data for name, data in defence_files(result, command).items()}
-        write_together(pages | {marker: json_bytes(result)})
+        result = advice.advise(list(map(store.result, keys)), dice_loss, len(inputs["clients"]) == 1)
+        named = {name: plan.values[name] for name in ("priors", "clients", "model", "weights", "seed")}
+        result |= {
+            "points": keys,
+            "dice_loss": dice_loss,
+            "not_tried": not_tried,
+            "clients": [holding.label for holding in roles.training],
+            "warnings": [*result["warnings"], *plan.notes, *store.warnings(keys)],
+            "settings": settings.flat() | (task.about if inputs.get("task") else {}) | named,
+            "apply": lines_to_apply(
+                result["recommended"], named["priors"] or "PRIORS", named["clients"], settings.simulation.size
+            ),
+        }
+        files = defence_files(result, command) | {_RESULT: json_bytes(result)}
+        write_together({out / name: data for name, data in files.items()})
     return result
+
+
+def _trial(given: dict[str, Any], task: Task | None) -> Trial:
+    given = {SPELLINGS.get(name, name): value for name, value in given.items()}
+    if unknown := [name for name in given if name not in Trial().flat() or name == "defence"]:
+        raise InputError(f"defend has no setting {listing(unknown)}. They are named as its flags are, such as rounds.")
+    if task is not None and not isinstance(task, Task):
+        raise InputError(f"task must be a Task, from make_task, not of type {type(task).__name__}.")
+    if task and (names := [name for name in Interface().flat() if name in given]):
+        raise InputError(f"{names[0]} describes the model, which the task does. Give it to make_task.")
+    refuse_unused(given, task)
+    refuse_replaced({"train": task and task.train} | given)
+    return Trial().updated(given)
+
+
+@plain_torch()
+def defend(
+    priors: Priors | str | Path,
+    clients: Sequence[str | Path] | str | Path = (),
+    defences: Sequence[DefenceSpec] | str | Defence = (),
+    *,
+    task: Task | None = None,
+    out: str | Path | None = None,
+    dice_loss: float = 0.05,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    force: bool = False,
+    progress: Progress = silent,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Find which defence stops the attack on a federation, and what it costs, as `pyfedpriv defend` does.
+
+    It tries one defence after another in this process. With `out`, a second call resumes.
+
+    Args:
+        priors: The observer's classes, from `read_priors`, or their folder.
+        clients: The clients' folders. With one, the others are drawn from the priors, and with none all are.
+        defences: What to try, each as text or a `Defence`. A list among them is one defence of several steps.
+        task: Your model with its recipe, from `make_task`. Without it, the built-in segmenter is trained.
+        out: A folder for `result.json`, the page and each defence's trials.
+        dice_loss: A defence that costs more Dice than this ruins the model.
+        seed: Seeds every random choice.
+        device: Where to compute.
+        force: Whether to replace a result for other settings in `out`.
+        progress: Is told of each finished defence.
+        settings: Named as the command's flags are, such as `rounds=20`.
+
+    Returns:
+        The contents of `result.json`.
+
+    Raises:
+        InputError: An input, a setting or a defence is refused, or `out` holds other work.
+        ComputationError: The undefended training diverges, or an attack fails.
+    """
+    trial = _trial(settings, task)
+    executor = executors.InProcess(choose_device(device))
+    if not isinstance(seed, Integral) or seed < 0 or not 0 <= dice_loss <= 1:
+        raise InputError(f"seed must be a whole number from 0, and dice_loss in 0..1, not {seed!r} and {dice_loss!r}.")
+    folders = [Path(folder) for folder in ([clients] if isinstance(clients, str | Path) else clients)]
+    if out:
+        check_output(Path(out), "defend", folders)
+    inputs = {
+        "priors": str(priors) if isinstance(priors, Path) else priors,
+        "clients": list(map(str, folders)),
+        "task": task,
+        "seed": int(seed),
+    }
+    asked = [defences] if isinstance(defences, str | Defence) else defences
+    with nullcontext(str(out)) if out else TemporaryDirectory() as folder:
+        return compare_defences(
+            trial, inputs, asked, Path(folder), lambda: executor, dice_loss=dice_loss, force=force, progress=progress
+        )

@@ -41,7 +41,11 @@ def plan_points(job: str, labelled: Iterable[tuple[dict[str, Any], dict[str, Any
     """Check each point, given as its label and its values, and read its inputs."""
     points = []
     for label, values in labelled:
-        plan = JOBS[job].plan(JOBS[job].unset(values), reader)
+        values = JOBS[job].unset(values)
+        defence, files = reader.defence(values.get("defence"))
+        if "defence" in values:
+            values["defence"] = defence
+        plan = JOBS[job].plan(values, reader).with_defence_files(files)
         points.append(Point(label, plan, plan.key(job), plan.key(job, plan.shared) if plan.shared else None))
     return Sweep(job, points)
 

@@ -1,4 +1,4 @@
-"""Where points run: in processes on this machine, or on a Ray cluster."""
+"""Where points run: in this process, in others on this machine, or on a Ray cluster."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ from ..core.errors import InputError
 from ..core.plugins import blaming
 from ..core.progress import Log
 from .jobs.base import Input
-from .worker import Order, Outcome, carry_out
+from .worker import Order, Outcome, carry_out, run_order
 
 
 class Executor(Protocol):
@@ -30,6 +30,29 @@ class Executor(Protocol):
     def submit(self, order: Order, shared: bytes | None, inputs: Sequence[Input]) -> Future[Outcome]: ...
 
     def close(self) -> None: ...
+
+
+class InProcess:
+    """Runs one point at a time in the caller's process, whose objects need be in no file. An error stops it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._uncollected = False
+
+    def has_room(self) -> bool:
+        """After a point it says no once, so that the driver stores that point before it starts the next."""
+        room = not self._uncollected
+        self._uncollected = False
+        return room
+
+    def submit(self, order: Order, shared: bytes | None, inputs: Sequence[Input]) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        future.set_result(run_order(self._device, order, shared, [source.content for source in inputs]))
+        self._uncollected = True
+        return future
+
+    def close(self) -> None:
+        pass
 
 
 def _start_worker(lifeline: Any, start_method: str | None) -> None:

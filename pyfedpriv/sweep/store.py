@@ -19,13 +19,16 @@ _MARKER = "sweep.json"
 
 
 class Store:
-    """The finished points and shared work in a folder, which this process must have locked."""
+    """The finished points and shared work in a folder, which this process must have locked.
 
-    def __init__(self, folder: Path) -> None:
+    A new one needs an empty folder, unless it may lie `beside_files`.
+    """
+
+    def __init__(self, folder: Path, beside_files: bool = False) -> None:
         self.folder = folder
         if (folder / _MARKER).exists():
             read_versioned(folder / _MARKER, FORMAT)
-        elif contents(folder):
+        elif contents(folder) and not beside_files:
             raise InputError(f"{folder} holds files that are not a sweep's. Give another --out.")
         else:
             write_whole(folder / _MARKER, json_bytes({"format": FORMAT}))

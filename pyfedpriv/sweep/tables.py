@@ -10,7 +10,8 @@ from typing import Any
 
 from scipy import stats
 
-from .driver import Sweep
+from ..core.release import UNSTAMPED
+from .driver import Point, Sweep
 from .jobs import JOBS
 from .store import Store
 
@@ -35,22 +36,18 @@ class Mean:
 
 @dataclass(frozen=True)
 class Group:
-    """The points that differ only in their seed. `counts` has their rates and verdicts in words, as "1 of 3".
-
-    It is `stamped` if any of them says which release made it, and only then gets the columns that 0.1.0 lacked.
-    """
+    """The points that differ only in their seed. `counts` has their rates and verdicts in words, as "1 of 3"."""
 
     label: dict[str, Any]
     seeds: int
     means: dict[str, Mean]
     counts: dict[str, str]
-    stamped: bool = True
 
     @classmethod
     def of(cls, label: dict[str, Any], members: list[dict[str, Any]], rates: Sequence[str]) -> "Group":
         """A rate has no margin: Student's interval for a few zeros and ones would reach far past both."""
         means, counts = {}, {}
-        for name in dict.fromkeys(name for member in members for name in member if name != "release"):
+        for name in dict.fromkeys(name for member in members for name in member):
             if not (values := [member[name] for member in members if member.get(name) is not None]):
                 continue
             if isinstance(values[0], str):
@@ -59,7 +56,17 @@ class Group:
                 means[name], counts[name] = Mean(fmean(values), None), f"{sum(values):.0f} of {len(values)}"
             else:
                 means[name] = Mean.of(values)
-        return cls(label, len(members), means, counts, any("release" in member for member in members))
+        return cls(label, len(members), means, counts)
+
+    def cell(self, column: str) -> str:
+        """For the terminal. A figure that has bounds is shown with their means."""
+        if column not in self.means or column in self.counts:
+            return self.counts.get(column, "")
+        figure, colon, name = column.partition(":")
+        low, high = (self.means.get(f"{figure}_{end}{colon}{name}") for end in ("low", "high"))
+        if low and high:
+            return f"{self.means[column].value:.3f} ({low.value:.2f} to {high.value:.2f})"
+        return str(self.means[column])
 
 
 def text(value: Any) -> str:
@@ -67,32 +74,44 @@ def text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _apart_from_defence(point: Point) -> str:
+    return repr(sorted((name, value) for name, value in point.plan.values.items() if name != "defence"))
+
+
 def tabulate(sweep: Sweep, store: Store, errors: dict[str, str]) -> tuple[list[dict[str, Any]], list[Group]]:
-    rows, job = [], JOBS[sweep.job]
+    """A row for each point, and the groups of points that differ only in their seed."""
+    job = JOBS[sweep.job]
+    finished = [point for point in sweep.points if point.key not in errors]
+    controls = {_apart_from_defence(point): point.key for point in finished if not point.plan.values.get("defence")}
+    rows = []
     groups: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {}
     for point in sweep.points:
-        figures: dict[str, Any] = {}
+        row = {**point.label, "seed": point.plan.values["seed"]}
+        _, members = groups.setdefault(repr(point.label), (point.label, []))
         if point.key not in errors:
-            figures |= job.figures(result := store.result(point.key))
-            figures |= {**job.details(result), "release": result["release"]} if "release" in result else {}
-        # A figure may share its name with a setting that varies, as iterations does.
-        named = {f"{name}_result" if name in point.label else name: value for name, value in figures.items()}
-        seed = point.plan.values["seed"]
-        rows.append({**point.label, "seed": seed, **named, "point": point.key, "error": errors.get(point.key)})
-        groups.setdefault(repr(point.label), (point.label, []))[1].extend([named] if named else [])
+            result = store.result(point.key)
+            control = controls.get(_apart_from_defence(point))
+            figures = job.compared(result, store.result(control) if control else None) | job.figures(result)
+            # A figure may share its name with a setting that varies, as iterations does.
+            members.append({name + "_result" * (name in point.label): value for name, value in figures.items()})
+            row |= members[-1] | {"release": result.get("release", UNSTAMPED)}
+        rows.append(row | {"point": point.key, "error": errors.get(point.key)})
     return rows, [Group.of(label, members, job.rates) for label, members in groups.values()]
 
 
 def shown_columns(groups: list[Group], headlines: Sequence[str]) -> list[str]:
-    """The headline figures that any group has. If the truth is missing, the leading classes' verdicts and shares."""
-    columns = [name for name in headlines if any(name in group.means for group in groups)]
-    blind = [group for group in groups if group.means.keys().isdisjoint(headlines)]
-    sizes = [(-mean.value, name.partition(":")[2]) for g in blind for name, mean in g.means.items() if ":" in name]
-    classes = list(dict.fromkeys(name for _, name in sorted(sizes)))[:_MOST_CLASSES]
-    for name in sorted(classes):
-        shared = any(f"share:{name}" in group.means for group in blind)
-        columns += [f"verdict:{name}", f"share:{name}" if shared else f"score:{name}"]
-    return columns
+    """For the terminal: any verdict and headline figures, and the leading classes' verdicts and shares."""
+    measured = {name for group in groups for name in (*group.means, *group.counts)}
+    sizes = [
+        (-mean.value, name.partition(":")[2])
+        for group in groups
+        for name, mean in group.means.items()
+        if name.startswith(("share:", "score:"))
+    ]
+    columns = ["verdict", *headlines]
+    for name in sorted(list(dict.fromkeys(name for _, name in sorted(sizes)))[:_MOST_CLASSES]):
+        columns += [f"verdict:{name}", f"share:{name}" if f"share:{name}" in measured else f"score:{name}"]
+    return [name for name in columns if name in measured]
 
 
 def caption(label: dict[str, Any]) -> str:
@@ -114,7 +133,7 @@ def summary_rows(groups: list[Group]) -> list[dict[str, Any]]:
         rows.append({**group.label, "seeds": group.seeds})
         for name, mean in group.means.items():
             rows[-1] |= {name: mean.value, f"{name}_margin": mean.margin}
-        rows[-1] |= {f"{name}_count": count for name, count in group.counts.items() if group.stamped}
+        rows[-1] |= {f"{name}_count": count for name, count in group.counts.items()}
     return rows
 
 

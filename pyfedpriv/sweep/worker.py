@@ -1,6 +1,7 @@
 """What runs in a worker process, here or on a cluster. It needs nothing from the driver's disk."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from ..core.devices import choose_device, repeatable
 from ..core.errors import ComputationError, InputError
 from ..core.plugins import describe
 from .jobs import JOBS
+from .jobs.base import with_unpacked_defence
 from .packing import Packed
 
 SHARED = "shared"
@@ -34,20 +36,26 @@ class Outcome:
     error: str | None = None
 
 
+def run_order(device: torch.device, order: Order, shared: bytes | None, contents: Sequence[Any]) -> Outcome:
+    with ExitStack() as stack, redirect_stdout(sys.stderr), repeatable():
+        inputs = {
+            name: stack.enter_context(content.unpacked()) if isinstance(content, Packed) else content
+            for name, content in zip(order.input_names, contents, strict=True)
+        }
+        job = JOBS[order.job]
+        values = with_unpacked_defence(order.values, inputs)
+        if order.sharing:
+            return Outcome({SHARED: job.share(values, inputs, device)})
+        return Outcome(job.run(values, inputs, shared, device))
+
+
 def carry_out(device: str, threads: int, order: Order, shared: bytes | None, *contents: Any) -> Outcome:
+    """Run an order in a worker. An error comes back as text, so that the other points go on."""
     try:
-        if (own := version("pyfedpriv")) != order.version:
-            raise ComputationError(f"A worker has pyfedpriv {own}. Install {order.version} on every node.")
+        if (installed := version("pyfedpriv")) != order.version:
+            raise ComputationError(f"A worker has pyfedpriv {installed}. Install {order.version} on every node.")
         torch.set_num_threads(threads)
-        with ExitStack() as stack, redirect_stdout(sys.stderr), repeatable():
-            inputs = {
-                name: stack.enter_context(content.unpacked()) if isinstance(content, Packed) else content
-                for name, content in zip(order.input_names, contents, strict=True)
-            }
-            job = JOBS[order.job]
-            if order.sharing:
-                return Outcome({SHARED: job.share(order.values, inputs, choose_device(device))})
-            return Outcome(job.run(order.values, inputs, shared, choose_device(device)))
+        return run_order(choose_device(device), order, shared, contents)
     except (InputError, ComputationError) as error:
         return Outcome({}, str(error))
     except (Exception, SystemExit) as error:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import pyfedpriv
 from pyfedpriv import InputError, Observer, Unmixing
 from pyfedpriv.attacks.unmixing.bank import Bank
 from pyfedpriv.attacks.unmixing.constants import RIDGE
@@ -26,6 +27,7 @@ from pyfedpriv.studies.defending.roles import assign_roles
 from pyfedpriv.studies.defending.trials import Trials
 from pyfedpriv.studies.layers import as_noise, train_clients
 from pyfedpriv.sweep import executors
+from pyfedpriv.sweep.jobs import defend as defend_job
 from pyfedpriv.sweep.worker import carry_out
 
 SMALL = {"width": 4, "depth": 1, "rounds": 2, "epochs": 1, "images": 20}
@@ -227,3 +229,50 @@ def test_the_page_and_the_terminal_count_wrong_classes(cli, tmp_path, wrong, war
     for text in (cli("defend", *flags.split()).output, Path("defend/report.html").read_text()):
         assert f"{wrong} of 27" in text
         assert ("(and the right one in 0). That is above 5%" in text) == warned
+
+
+class Scaled(pyfedpriv.Defence):
+    def __init__(self, factor):
+        self._factor = factor
+
+    def transform_update(self, change, generator):
+        return {name: self._factor * value for name, value in change.items()}
+
+
+def test_python_resumes_and_knows_objects_by_what_they_do(cli, cells, monkeypatch):
+    """The observer's shadow rounds run the defence, so it is not fooled by an update of the opposite sign."""
+    tried, try_defence = [], defend_job.try_defence
+
+    def interrupted_once(roles, settings, *others):
+        tried.append(settings.simulation.training.defence)
+        if len(tried) == 2:
+            raise KeyboardInterrupt
+        return try_defence(roles, settings, *others)
+
+    def defend(defences, **options):
+        settings = {"rounds": 1, "epochs": 1, "images": 8, "trials": 8, "pool": 1}
+        return pyfedpriv.defend(cells, defences=defences, task=task, out="out", **settings, **options)
+
+    monkeypatch.setattr(defend_job, "try_defence", interrupted_once)
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(1, 3, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(3, 1, 3, padding=1)
+    task = pyfedpriv.make_task(torch.nn.Sequential(*layers), cells)
+    with pytest.raises(KeyboardInterrupt):
+        defend(Scaled(-1))
+    first = defend(Scaled(-1))
+    assert defend([Scaled(-1)]) == first == result("out")
+    assert tried == [None, "object:Scaled", "object:Scaled"]
+    assert first["defences"][1]["attacks"]["replayed"]["auc"] == 1
+    with pytest.raises(InputError, match="holds the result for other settings"):
+        defend(Scaled(2))
+    with pytest.raises(InputError, match="Two defences go by the name object:Scaled"):
+        defend([Scaled(1), Scaled(2)])
+
+
+def test_a_stored_result_never_loads_the_defence_that_it_names(cli, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "promises" / "format-1", tmp_path, dirs_exist_ok=True)
+    Path("named.py").write_text("open('ran', 'w').close()")
+    Path("defend/result.json").write_text(json.dumps(result("defend")).replace("topk:keep=0.5", "named.py:Defence"))
+    flags = "--priors=tiles --width=2 --depth=1 --rounds=1 --trials=8 --pool=1 --out=defend"
+    cli.fails("defend", *flags.split(), saying="holds the result for other settings")
+    assert not Path("ran").exists()

@@ -2,17 +2,21 @@
 
 import csv
 import json
+import pickle
 import shutil
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+from pyfedpriv import read_priors
 from pyfedpriv.core.release import release
 from pyfedpriv.sweep import executors, store
-from pyfedpriv.sweep.driver import plan_sweep
+from pyfedpriv.sweep.driver import plan_sweep, run_sweep
 from pyfedpriv.sweep.tables import Group, summary_rows
 from pyfedpriv.sweep.worker import carry_out
 
@@ -93,17 +97,19 @@ def test_every_flag_that_picks_an_update_is_a_key(cli):
     assert [each.update.defence for each in seen[2:4]] == ["topk:keep=0.01"] * 2
 
 
-def test_old_points_are_reused_with_a_warning_and_only_new_ones_get_new_columns(cli):
-    tables = {name: Path("sweep", name).read_text() for name in ("results.csv", "summary.csv")}
+def test_old_points_are_reused_with_a_warning_and_get_every_column(cli):
+    tables = {name: rows(f"sweep/{name}")[0] for name in ("results.csv", "summary.csv")}
     Path("sweep/auc.png").write_text("mine")
-    assert "1 of 1 points reuse work" in cli("sweep", "sweep.toml", "--out=sweep").stderr
-    assert {name: Path("sweep", name).read_text() for name in tables} == tables
+    done = cli("sweep", "sweep.toml", "--out=sweep")
+    assert "1 of 1 points reuse work" in done.stderr
+    assert "undecided 1 of 1" in done.stdout and "0.690 (0.27 to 1.00)" in done.stdout
+    assert all(row.items() <= rows(f"sweep/{name}")[0].items() for name, row in tables.items())
 
     Path("sweep.toml").write_text(Path("sweep.toml").read_text() + "[[cases]]\n[[cases]]\nreplays = 0\nepochs = 1")
     done = cli("sweep", "sweep.toml", "--out=sweep")
     assert "1 of 2 points reuse work" in done.stderr and "0 of 1" in done.stdout
     old, new = rows("sweep/results.csv")
-    assert (old["verdict:metal"], old["release"], new["release"]) == ("", "", release())
+    assert (old["verdict:metal"], old["release"], new["release"]) == ("undecided", "0.1.0", release())
     assert new["verdict:metal"] in ("present", "undecided")
 
     Path("sweep.toml").write_text(HEAD + FILES)
@@ -118,7 +124,76 @@ def test_a_new_point_on_an_old_federation_counts_as_old():
 
 
 def test_rates_and_verdicts_are_counted():
-    members = [{"right": right, "verdict:a": word, "release": "1"} for right, word in ((1, "present"), (0, "absent"))]
+    members = [{"right": right, "verdict:a": word} for right, word in ((1, "present"), (0, "absent"))]
     (row,) = summary_rows([Group.of({}, members, ["right"])])
     assert (row["right"], row["right_margin"], row["right_count"]) == (0.5, None, "1 of 2")
     assert row["verdict:a_count"] == "present 1 of 2, absent 1 of 2"
+
+
+def test_a_defend_job_has_the_verdicts_and_bounds_of_defend(cli):
+    Path("defend/result.json").rename("advice.json")
+    settings = "priors = 'tiles'\nwidth = 2\ndepth = 1\nrounds = 1\ntrials = 8\npool = 1"
+    Path("own.toml").write_text(f"job = 'defend'\n[settings]\n{settings}\n[grid]\ndefence = [false, 'topk:keep=.5']")
+    point = Path("defend/points", json.loads(Path("advice.json").read_text())["points"][1], "result.json")
+    attacks = {"plain": {"auc": 0.5, "low": 0.4, "high": 0.6}}
+    point.write_text(json.dumps(json.loads(point.read_text()) | {"attacks": attacks}))
+    assert "0.500 (0.40 to 0.60)" in cli("sweep", "own.toml", "--out=defend").stdout
+    assert [row["verdict"] for row in rows("defend/results.csv")] == ["leaks", "held"]
+
+    Path("own.toml").write_text(Path("own.toml").read_text().replace("false, ", ""))
+    cli("sweep", "own.toml", "--out=defend")
+    assert [row["verdict"] for row in rows("defend/results.csv")] == ["inconclusive"]
+
+
+def test_a_records_job_scores_as_the_command_does(cli):
+    Path("members.txt").write_text("metal")
+    write_pairs("asked")
+    head = "job = 'records'\n[settings]\ncandidates = 'asked'\nmembers = 'members.txt'\nclient_size = 6\n"
+    cases = "[[cases]]\nrun = 'run'\nclient = 1\n[[cases]]\nmodel = 'model.py:segmenter'\n" + FILES
+    Path("own.toml").write_text(head + cases)
+    done = cli("sweep", "own.toml", "--out=out")
+    cli("records", "--candidates=asked", "--members=members.txt", "--client-size=6", "--run=run", "--client=1")
+    expected, (of_run, of_files) = json.loads(Path("records/result.json").read_text()), rows("out/results.csv")
+    assert json.loads(Path("out/points", of_run["point"], "result.json").read_text())["records"] == expected["records"]
+    auc, (low, high) = expected["metrics"]["auc"], expected["metrics"]["intervals"]["auc"]
+    assert [float(of_run[name]) for name in ("auc", "auc_low", "auc_high")] == [auc, low, high]
+    assert f"{auc:.3f} ({low:.2f} to {high:.2f})" in done.stdout and of_files["updates"] == "1"
+
+    Path("members.txt").write_text("diffusion")
+    assert plan_sweep(Path("own.toml")).points[0].key != of_run["point"]
+    Path("own.toml").write_text(head)
+    cli.fails("sweep", "own.toml", "--out=out", saying="Give either run, or model")
+
+
+def write_pairs(folder):
+    for name, masks in read_priors("tiles").items():
+        for part, pictures in (("images", masks.pixels * 60 + 75), ("masks", masks.pixels * 255)):
+            Path(folder, name, part).mkdir(parents=True)
+            for stem, picture in zip(masks.names, pictures, strict=True):
+                Image.fromarray(picture.astype("uint8")).save(Path(folder, name, part, f"{name}-{stem}.png"))
+
+
+def test_a_user_s_defence_and_method_travel_and_their_contents_are_in_the_keys(cli):
+    Path("ideas").mkdir()
+    for name in ("own_defence.py", "own_attack.py"):
+        shutil.copy(Path(__file__).parents[2] / "examples" / name, "ideas")
+    settings = "priors = '../tiles'\nmodel = '../model.py:segmenter'\nrounds = 1\nepochs = 1\nreplays = 8\nbatches = 3"
+    cases = "[[cases]]\ndefence = 'own_defence.py:Signs'\nmethod = 'unmix'\n[[cases]]\nmethod = 'own_attack.py:Nearest'"
+    Path("ideas/own.toml").write_text(f"[settings]\n{settings}\n{cases}")
+
+    def keys():
+        return [(point.key, point.shared_key) for point in plan_sweep(Path("ideas/own.toml")).points]
+
+    first = keys()
+    for name, changed in (("own_attack.py", [[0, 0], [1, 0]]), ("own_defence.py", [[1, 1], [1, 0]])):
+        Path("ideas", name).write_text(Path("ideas", name).read_text() + "# Edited.\n")
+        assert (np.array(keys()) != first).tolist() == changed
+
+    sweep = plan_sweep(Path("ideas/own.toml"))
+    shutil.rmtree("ideas")
+    Path("out").mkdir()
+    folder = store.Store(Path("out"))
+    assert run_sweep(pickle.loads(pickle.dumps(sweep)), folder, executors.Local) == {}
+    defended, attacked = (folder.result(point.key) for point in sweep.points)
+    assert defended["unmixing"]["defence"] == "own_defence.py:Signs" and defended["unmixing"]["replays"] >= 16
+    assert attacked["method"] == "own_attack.py:Nearest"

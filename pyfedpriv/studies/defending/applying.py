@@ -22,7 +22,11 @@ def lines_to_apply(defence: str | None, priors: str, clients: list[str], size: i
             f"    module=model, optimizer=optimiser, data_loader=loader, noise_multiplier={step.sigma:g}, "
             f"max_grad_norm={step.clip:g})",
         ]
-    if late := DefenceChain(step for step in parsed.steps if step.stage in (1, 2)):
+    late = DefenceChain(step for step in parsed.steps if step.stage in (1, 2))
+    if late.user_defined:
+        names = ", then ".join(step.described() for step in late.steps)
+        lines.append(f"# In each round: {names}. pyfedpriv.apply_defence runs what acts on a finished update.")
+    elif late:
         lines += [
             "# In Python, after each client's training. Send this in place of the new weights.",
             f'sent = pyfedpriv.apply_defence("{late}", model, before, after)',

@@ -8,7 +8,7 @@ from torch import nn
 from ...core.errors import InputError
 from ...core.task import Task
 from ...core.update import Update
-from ...defences import NONE, load_defence, parse_defence
+from ...defences import DefenceChain, DefenceSpec, load_defence, parse_defence
 from ...defences.noise import Noise
 from ...defences.step import BuiltIn
 from ...federated.simulation import simulate
@@ -34,29 +34,38 @@ def _refusal(text: str, model: nn.Module, recipe: bool = False) -> str | None:
 
 
 def ladder(
-    asked: Sequence[str], model: nn.Module, length: Callable[[], float], recipe: bool = False, can_cover: bool = True
-) -> tuple[list[str], list[str]]:
+    asked: Sequence[DefenceSpec], model: nn.Module, length: Callable[[], float], recipe: bool = False,
+    can_cover: bool = True,
+) -> tuple[list[DefenceChain], list[str]]:  # fmt: skip
     """The defences, with the undefended control first; and why any of the usual ones is left out.
 
     `recipe` says whether the clients train with a function of the user's own, and `can_cover` whether the priors
     have all of their labels.
     """
-    length, notes = cache(length), []
-
-    chosen: list[str] = []
-    for text in asked:
-        steps = parse_defence(text).steps
-        if len(steps) == 1 and isinstance(steps[0], BuiltIn) and ":" not in text:
+    length = cache(length)
+    notes = []
+    chosen: list[DefenceSpec] = [None]
+    for spec in asked:
+        steps = parse_defence(spec).steps
+        if len(steps) == 1 and isinstance(steps[0], BuiltIn) and isinstance(spec, str) and ":" not in spec:
             chosen += steps[0].strengths(length, model)
         else:
-            chosen.append(text)
+            chosen.append(spec)
     if not asked:
         has_statistics = _refusal("local-bn", model) is None
-        chosen = ["cover"] * can_cover
+        chosen += ["cover"] * can_cover
         chosen += ["local-bn+" * has_statistics + noise for noise in Noise().strengths(length, None)[2:0:-1]]
         chosen += ["secure", "topk:keep=0.01"]
         if refusal := _refusal("dpsgd", model, recipe):
             notes.append(refusal)
         else:
             chosen += ["dpsgd:sigma=1"]
-    return list(dict.fromkeys(load_defence(text) or NONE for text in [NONE, *chosen])), notes
+    distinct: dict[str, DefenceChain] = {}
+    for defence in map(parse_defence, chosen):
+        if _objects(distinct.setdefault(defence, defence)) != _objects(defence):
+            raise InputError(f"Two defences go by the name {defence}. Give each an attribute that tells them apart.")
+    return list(distinct.values()), notes
+
+
+def _objects(defence: DefenceChain) -> list[int]:
+    return [id(step.defence) for step in defence.user_defined]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
 from ...attacks.unmixing.requirements import check_priors
 from ...audit.metrics import held_classes
@@ -15,10 +14,11 @@ from ...chips.layout.tiled import Tiles
 from ...chips.scales import cut_priors
 from ...core.errors import InputError
 from ...core.seeds import stream
+from ...core.task import Task
 from ...core.update import listing
 from ...data.candidates import Batch, Pairs, Priors, highest_label
 from ...data.images.files import require_one_size
-from ...defences import parse_defence
+from ...defences import DefenceChain
 from ...defences.cover.drawing import Lookalike, check_labels
 from ...defences.cover.likeness import nearest_class
 from ...federated.truth import Held
@@ -45,11 +45,11 @@ class Roles:
     def can_cover(self) -> bool:
         return highest_label(own.examples for own in self.training) <= highest_label(self.priors.values())
 
-    def check(self, defence: str | None, model: nn.Module) -> None:
-        """Refuse a defence that does not fit the model or these clients."""
-        parse_defence(defence).check(model)
-        for own in self.training if parse_defence(defence).cover else ():
-            check_labels(own.examples, list(self.priors.values()), str(own.source))
+    def check(self, defence: DefenceChain, task: Task) -> None:
+        """Refuse a defence that does not fit the model, its recipe or these clients."""
+        defence.check(task.model, bool(task.train))
+        for holding in self.training if defence.cover else ():
+            check_labels(holding.examples, list(self.priors.values()), str(holding.source))
 
 
 def _part(holding: Holding, chosen: Sequence[int] | np.ndarray) -> Holding:

@@ -4,5 +4,12 @@ from .attack import AttackJob
 from .base import Job
 from .classification import LabelsJob, TrainJob
 from .defend import DefendJob
+from .records import RecordsJob
 
-JOBS: dict[str, Job] = {"attack": AttackJob(), "defend": DefendJob(), "train": TrainJob(), "labels": LabelsJob()}
+JOBS: dict[str, Job] = {
+    "attack": AttackJob(),
+    "records": RecordsJob(),
+    "defend": DefendJob(),
+    "train": TrainJob(),
+    "labels": LabelsJob(),
+}

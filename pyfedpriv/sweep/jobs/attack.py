@@ -33,8 +33,9 @@ from ...report.attack import attack_files
 from ...settings import Experiment, Interface, Network, Simulation
 from ...settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
 from ...settings.interface import names_code
+from ...shadow.method import load_method
 from ...studies.layers import as_noise, attack_client, check_client, train_clients
-from .base import PACKED, Input, Job, Plan, Reader, resolved, with_code
+from .base import PACKED, Input, Job, Plan, Reader, naming_defence, require_whole, resolved, with_code, with_defence
 
 _BEFORE = "before"
 _SOURCES = ("run", "before", "after", "difference", "gradient")
@@ -42,7 +43,10 @@ _OF_A_RUN = {"round": 1, "pool": 1, "participant": 0}  # With the least value of
 
 
 def read_priors_input(folder: Path, size: int | tuple[int, ...] | None) -> Input:
-    priors = read_priors(folder, size)
+    return priors_input(read_priors(folder, size))
+
+
+def priors_input(priors: Priors) -> Input:
     parts = [digest(name, masks.names, *masks.arrays()) for name, masks in priors.items()]
     return Input(
         priors, digest(*parts, *(cells_bytes(masks.cells) for masks in priors.values() if isinstance(masks, Tiles)))
@@ -103,9 +107,7 @@ class AttackJob(Job):
         settings, given, values = resolved(Experiment(), values), values, self.defaults | values
         if values["control"] not in (None, "noise"):
             raise InputError(f'control must be "noise" or false, not {values["control"]!r}.')
-        for name, least in _OF_A_RUN.items():
-            if values[name] is not None and (type(values[name]) is not int or values[name] < least):
-                raise InputError(f"{name} must be a whole number from {least}, not {values[name]!r}.")
+        require_whole(values, _OF_A_RUN)
         refuse_sources([name for name, value in given.items() if value is not None])
         real = values["run"] is not None or values["before"] is not None
         refuse_unused(given, values["model"], real)
@@ -120,6 +122,8 @@ class AttackJob(Job):
         if "model" in inputs:
             model = reader.once(inputs["model"].digest, lambda: load_model(str(reader.path("model", values["model"]))))
         check_priors(priors, settings, simulated=not real)
+        if "method" in inputs:
+            reader.once(inputs["method"].digest, lambda: load_method(str(reader.path("method", values["method"]))))
         if real:
             return self._plan_on_update(values | settings.attack_alone().flat(), settings, inputs, model, reader)
         if values["round"] is not None:
@@ -151,7 +155,8 @@ class AttackJob(Job):
             else:
                 assert model is not None
                 observed = from_checkpoints(model, settings.updated(interface.flat()), **paths)
-            return _observed_input(dataclasses.replace(observed, earlier=list(observed.earlier)), model, priors)
+            update, *earlier = map(naming_defence, (observed.update, *observed.earlier))
+            return _observed_input(dataclasses.replace(observed, update=update, earlier=earlier), model, priors)
 
         about = (*paths.items(), client, round, pool, participant, values["defence"], id(model), interface)
         rate = "gradient" in paths and values["assumed_rate"]
@@ -183,9 +188,9 @@ class AttackJob(Job):
         result = self._attack(values, inputs, shared, device)
         named = {name: values[name] for name in ("priors", "model", "preset", "run", "control")}
         named |= {name: values[name] for name in PACKED if name in inputs}
-        found = result.reconstruction
-        found = found and dataclasses.replace(found, engine=values["attack"] or found.engine)
-        return attack_files(dataclasses.replace(result, reconstruction=found, settings=result.settings | named))
+        inverted = result.reconstruction
+        inverted = inverted and dataclasses.replace(inverted, engine=values["attack"] or inverted.engine)
+        return attack_files(dataclasses.replace(result, reconstruction=inverted, settings=result.settings | named))
 
     def _attack(
         self, values: dict[str, Any], inputs: dict[str, Any], shared: bytes | None, device: torch.device
@@ -207,16 +212,15 @@ class AttackJob(Job):
             interface = settings.simulation.interface
             observed = Observed(update, interface, settings.simulation.network)
         model = load_model(inputs["model"], seed) if "model" in inputs else None
-        update, *earlier = (
-            as_noise(each, seed + back) if values["control"] else each
-            for back, each in enumerate((observed.update, *observed.earlier))
-        )
+        update, *earlier = (with_defence(sent, values["defence"]) for sent in (observed.update, *observed.earlier))
+        if values["control"]:
+            update, *earlier = (as_noise(sent, seed + back) for back, sent in enumerate((update, *earlier)))
         observed = dataclasses.replace(observed, update=update, earlier=earlier, interface=interface)
         if shared is None:
             return next(attack_observed([observed], model, priors, settings.attack_alone(), seed=seed, device=device))
         return attack_client(observed.task(model, priors), update, inputs["priors"], settings, seed=seed, device=device)
 
-    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+    def figures(self, result: dict[str, Any]) -> dict[str, float | str | None]:
         figures = dict.fromkeys(["auc", "accuracy", "precision", "recall"]) | (result["metrics"] or {})
         held, classes = result["held"], result["classes"]
         for name, member in (("member_dice", True), ("other_dice", False)):
@@ -230,13 +234,10 @@ class AttackJob(Job):
         figures["wrong"] = float(bool(present - set(held))) if held else None
         shares = [classes[name]["share"] for name in held or []]
         figures["held_share"] = sum(shares) if shares and None not in shares else None
-        return figures | {"iterations": result["iterations"]}
-
-    def details(self, result: dict[str, Any]) -> dict[str, float | str | None]:
-        """What was found of each class, which needs no truth."""
-        return {
-            f"{column}:{name}": found[column]
-            for name, found in result["classes"].items()
-            for column in ("verdict", "share", "score")
-            if found[column] is not None
-        }
+        figures["iterations"] = result["iterations"]
+        for name, entry in classes.items():  # These need no truth.
+            low, high = entry["interval"] or (None, None)
+            columns = {"verdict": entry["verdict"], "share": entry["share"], "share_low": low, "share_high": high}
+            columns |= {"present_above": entry["present_above"], "score": entry["score"]}
+            figures |= {f"{column}:{name}": value for column, value in columns.items() if value is not None}
+        return figures

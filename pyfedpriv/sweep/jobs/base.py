@@ -1,7 +1,7 @@
 """What a kind of job gives the sweep."""
 
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,14 +9,19 @@ import torch
 
 from ...core.errors import InputError
 from ...core.seeds import digest
-from ...defences import load_defence
+from ...core.update import Update
+from ...defences import DefenceChain, load_defence, parse_defence
+from ...defences.user_defined import OBJECT, UserDefined
+from ...defences.withholding import SecureAggregation
 from ...settings import PRESETS, Interface, Settings
 from ...settings.base import SPELLINGS
 from ...settings.interface import names_code
 from ..packing import Packed
 
 S = TypeVar("S", bound=Settings)
-PACKED = ("term", "attack", "loss", "train", "imaging_from")  # The settings that may name files of the user's.
+PACKED = ("term", "attack", "method", "loss", "train", "imaging_from")  # Settings that may name files of the user's.
+_OURS_TOO = ("method", "loss")  # These may name something built in.
+_DEFENCE = "defence "  # Before FILE.py:CLASS, as the name of the input that holds that file.
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,15 @@ class Plan:
         known = self.values | {name: source.digest for name, source in self.inputs.items()}
         # Without what is unset, so that a setting which a later release adds leaves stored points valid.
         return digest(job, sorted((name, known[name]) for name in names or known if known.get(name) is not None))[:20]
+
+    def with_defence_files(self, files: dict[str, Input]) -> "Plan":
+        """With the files of the user's defences among its inputs. Its values then only name those defences."""
+        if not files:
+            return self
+        steps = self.values["defence"].steps
+        named = DefenceChain(UserDefined(str(step)) if _DEFENCE + str(step) in files else step for step in steps)
+        shared = [*self.shared, *files] if "defence" in self.shared else self.shared
+        return Plan(self.values | {"defence": named}, self.inputs | files, shared, self.notes)
 
 
 @dataclass
@@ -75,9 +89,18 @@ class Reader:
             return Input(files, files.digest())
 
         wanted = [
-            name for name in names if values.get(name) is not None and (name != "loss" or names_code(values[name]))
+            name
+            for name in names
+            if values.get(name) is not None and (name not in _OURS_TOO or names_code(values[name]))
         ]
         return {name: self.read(name, values[name], load, name) for name in wanted}
+
+    def defence(self, spec: Any) -> tuple[DefenceChain | None, dict[str, Input]]:
+        """A point's defence, loaded here, and its files."""
+        defence = load_defence(spec, lambda text: str(self.path("defence", text)))
+        references = {_DEFENCE + step.text: step.text for step in parse_defence(defence).user_defined}
+        files = [name for name, text in references.items() if not text.startswith(OBJECT)]
+        return defence, self.packed(references, *files)
 
     def interface(self, values: dict[str, Any]) -> Interface:
         """A point's interface, in which the user's own functions are found from the sweep file's folder."""
@@ -88,6 +111,33 @@ class Reader:
 def with_code(values: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
     """The values, naming the user's files where a worker has unpacked them."""
     return values | {name: inputs[name] for name in PACKED if name in inputs}
+
+
+def with_unpacked_defence(values: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """The values, with the user's defences loaded from where a worker has unpacked them."""
+    if not values.get("defence"):
+        return values
+    return values | {"defence": load_defence(values["defence"], lambda text: inputs[_DEFENCE + text])}
+
+
+def naming_defence(update: Update) -> Update:
+    """An update that can travel to a worker, since it only names its defence."""
+    return replace(update, defence=update.defence and str(update.defence))
+
+
+def with_defence(update: Update, declared: DefenceChain | None) -> Update:
+    """An update that has travelled, with the user's defences as the point has loaded them."""
+    named = parse_defence(update.defence)
+    if not (declared and named.user_defined):
+        return replace(update, defence=named or None)
+    steps = [*declared.without(SecureAggregation).steps, *[SecureAggregation()] * named.secure]
+    return replace(update, defence=DefenceChain(steps))
+
+
+def require_whole(values: dict[str, Any], least_values: Mapping[str, int]) -> None:
+    for name, least in least_values.items():
+        if values[name] is not None and (type(values[name]) is not int or values[name] < least):
+            raise InputError(f"{name} must be a whole number from {least}, not {values[name]!r}.")
 
 
 def resolved(defaults: S, values: dict[str, Any]) -> S:
@@ -110,8 +160,7 @@ class Job:
 
     def unset(self, values: dict[str, Any]) -> dict[str, Any]:
         """The values in the form that points are filed under. TOML has no null, so false stands for it."""
-        values = {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
-        return values | ({"defence": load_defence(values["defence"])} if isinstance(values.get("defence"), str) else {})
+        return {name: None if v is False and self.defaults[name] is None else v for name, v in values.items()}
 
     def plan(self, values: dict[str, Any], reader: Reader) -> Plan:
         """Check one point's values and read its inputs, before any work."""
@@ -130,10 +179,10 @@ class Job:
     def warnings(self, values: dict[str, Any]) -> list[str]:
         return []
 
-    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
-        """The numbers of one `result.json` that go in the tables."""
+    def figures(self, result: dict[str, Any]) -> dict[str, float | str | None]:
+        """The columns of one `result.json` in the tables. `X_low` and `X_high` are the bounds on a figure `X`."""
         raise NotImplementedError
 
-    def details(self, result: dict[str, Any]) -> dict[str, float | str | None]:
-        """Further columns, which the points that release 0.1.0 stored do not get."""
+    def compared(self, result: dict[str, Any], undefended: dict[str, Any] | None) -> dict[str, float | str | None]:
+        """Further columns, which need the result of the same point without a defence, if the sweep has it."""
         return {}

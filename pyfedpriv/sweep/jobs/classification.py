@@ -91,7 +91,7 @@ class TrainJob(Job):
         result, state = train_fleet(inputs["data"], settings, started=started, **_arguments(values, inputs, device))
         return _result_file(result, values) | {"model.safetensors": checkpoint_bytes(state)}
 
-    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+    def figures(self, result: dict[str, Any]) -> dict[str, float | str | None]:
         return {name: result[name] for name in ("accuracy", "images_processed")}
 
 
@@ -114,7 +114,7 @@ class LabelsJob(Job):
         result = measure_leak(inputs["data"], Leak().updated(values), **_arguments(values, inputs, device))
         return _result_file(result, values)
 
-    def figures(self, result: dict[str, Any]) -> dict[str, float | None]:
+    def figures(self, result: dict[str, Any]) -> dict[str, float | str | None]:
         plain, *hidden = result["views"]
         best = {f"ppflex_{name}": max((view[name] for view in hidden), default=None) for name in ("forest", "direct")}
         seen = {name: plain[name] for name in ("forest", "forest_80_20", "direct")}
