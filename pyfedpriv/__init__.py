@@ -21,11 +21,11 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .core.update import Update as Update
     from .data.candidates import Priors as Priors
     from .defences import Defence as Defence
+    from .defences.cover.planning import cover as cover
     from .deployment.flower import flower_mod as flower_mod
     from .deployment.flower import flower_strategy as flower_strategy
     from .deployment.participant import Participant as Participant
     from .deployment.participant import join_fleet as join_fleet
-    from .federated.covering import cover as cover
     from .federated.flower import record_flower as record_flower
     from .federated.sending import apply_defence as apply_defence
     from .federated.updates import read_update as read_update
@@ -49,7 +49,7 @@ else:
         ".core.update": ("Update",),
         ".data.candidates": ("Priors",),
         ".defences": ("Defence",),
-        ".federated.covering": ("cover",),
+        ".defences.cover.planning": ("cover",),
         ".deployment.flower": ("flower_mod", "flower_strategy"),
         ".deployment.participant": ("Participant", "join_fleet"),
         ".federated.flower": ("record_flower",),

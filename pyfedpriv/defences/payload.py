@@ -96,7 +96,7 @@ class Payload:
     def completed(self, before: State, sent: State) -> State:
         """A whole state, in which whatever is not sent keeps its value from before."""
         going = {*self.sizes, *self._counters}
-        return {name: (sent if own in going else before)[own] for name, own in self._aliases.items()}
+        return {name: (sent if first in going else before)[first] for name, first in self._aliases.items()}
 
     def without_statistics(self, state: State) -> State:
         """The state with the statistics that stay local as in a new layer, whoever's they were."""

@@ -19,8 +19,8 @@ from ..data.images import hints
 from ..data.images.files import read_image
 from ..data.images.mask_files import mask_bytes, read_mask
 from ..defences.cover.drawing import KEPT
+from ..defences.cover.planning import plan_cover
 from ..defences.cover.step import GIVES_AWAY
-from ..federated.covering import plan_cover
 
 FORMAT = 1
 _SHOWN = 8
@@ -76,14 +76,14 @@ def write_cover(
         labels = [0, 255] if masks.dtype == bool else list(range(int(masks.max()) + 1))
         # One in the folder above would apply otherwise.
         (stage / hints.FILE).write_text(f"labels = {labels}\ndata_bar = 0\n")
-        if real := isinstance(secret.own, Pairs):
-            write_files(stage, {f"{PRIVATE}/preview.png": _preview(secret.own, stage, len(masks))})
+        if real := isinstance(secret.examples, Pairs):
+            write_files(stage, {f"{PRIVATE}/preview.png": _preview(secret.examples, stage, len(masks))})
         result = {
             "format": FORMAT,
             "covered": len(masks),
             "keep": keep,
             "classes": list(priors),
-            "own_pairs": len(secret.own),
+            "own_pairs": len(secret.examples),
             "own_layouts_kept": len(secret.cover.kept),
             "own_priors_left_out": secret.left_out,
             "fitted_to_real_images": real,

@@ -26,13 +26,13 @@ def bounds(auc: dict[str, Any] | None) -> str:
 
 def answer(question: dict[str, Any]) -> str:
     """One question, and what stopped the observer from answering it."""
-    found, text = question["defences"], "Nothing held without ruining the model."
-    sizes = {name: own["clients_needed"] for name, own in found.items() if own.get("clients_needed")}
+    verdicts, text = question["defences"], "Nothing held without ruining the model."
+    sizes = {name: verdict["clients_needed"] for name, verdict in verdicts.items() if verdict.get("clients_needed")}
     if question["recommended"]:
         text = f"{question['recommended']} held against our attack, which is no proof of safety."
-    elif not found[NONE]["strongest"]:
+    elif not verdicts[NONE]["strongest"]:
         text = "Not tried."
-    elif found[NONE]["verdict"] != "leaks":
+    elif verdicts[NONE]["verdict"] != "leaks":
         text = "The attack did not succeed even without a defence, which is no sign of safety."
     return f"{question['asks']} {text}" + "".join(
         f" Under {name}, our attack could not tell among {size} clients." for name, size in sizes.items()
@@ -46,7 +46,10 @@ def cells(row: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
         "defence": row["defence"],
         "verdict": row["verdict"],
         "strongest AUC": bounds(row["strongest"]),
-        **{f"which {name}": own["defences"][row["defence"]]["verdict"] for name, own in result["questions"].items()},
+        **{
+            f"which {name}": question["defences"][row["defence"]]["verdict"]
+            for name, question in result["questions"].items()
+        },
         "wrong class named": "{wrong} of {audits}".format(**row["verdicts"]) if row["verdicts"] else "",
         "Dice": f"{row['dice']:.3f}" if trained else "",
         "model": "diverged" if row["diverged"] else "ruined" if row["ruins_model"] else "",

@@ -105,7 +105,7 @@ def labels_of(
         raise InputError(f"The data has {len(classes)} classes, and the model {shape[1]}. Leave out --data.")
     change = update.difference(model)
     weight, *bias = head_names(change, len(classes))
-    start, weights = (each.flatten(1).numpy(force=True) for each in (update.before[weight], -change[weight]))
+    start, weights = (tensor.flatten(1).numpy(force=True) for tensor in (update.before[weight], -change[weight]))
     shares = from_change(LastLayer(start, weights, -change[bias[0]].numpy(force=True) if bias else None))
     return {
         "format": FORMAT,
@@ -154,13 +154,15 @@ def measure_leak(
             pass
 
     scores: list[dict[str, Any]] = []
-    found = {key: np.stack([from_squares(features.last_layer(row)) for row in rows]) for key, rows in views.items()}
+    histograms = {
+        key: np.stack([from_squares(features.last_layer(row)) for row in rows]) for key, rows in views.items()
+    }
     for (server, view), rows in views.items():
         progress("Attacking", len(scores), len(views))
         guesses, test_fold = forest_guesses(rows, truth, seed)
         hits = {"forest": guesses == truth, "forest_80_20": (guesses == truth)[test_fold]}
-        hits["direct"] = found[server, view].argmax(1) == truth
-        hits["histogram_error"] = np.abs(found[server, view] - held).sum(1) / 2
+        hits["direct"] = histograms[server, view].argmax(1) == truth
+        hits["histogram_error"] = np.abs(histograms[server, view] - held).sum(1) / 2
         scores.append({"server": server, "view": view} | {name: float(hit.mean()) for name, hit in hits.items()})
     progress("Attacking", len(views), len(views))
     used = {"rate": federation.training.rate, "explore_rate": settings.exploration().rate}
@@ -170,8 +172,8 @@ def measure_leak(
         "commonest_class": float(np.bincount(truth).max() / clients),
         "views": scores,
         "histograms": [
-            {"estimated": _by_name(data.classes, estimated), "held": _by_name(data.classes, own)}
-            for estimated, own in zip(found["fedlex", "matrices"], held, strict=True)
+            {"estimated": _by_name(data.classes, estimated), "held": _by_name(data.classes, true_shares)}
+            for estimated, true_shares in zip(histograms["fedlex", "matrices"], held, strict=True)
         ],
         "forest_features": len(features),
         "settings": settings.flat() | used | {"seed": seed, "device": str(device)},

@@ -39,9 +39,9 @@ class Grid:
             self.cases, itertools.product(*self.axes.values()), self.seeds
         ):
             varied = dict(zip(self.axes, combination, strict=True))
-            own = {key: value for key, value in case.items() if key != "name"}
-            label = {"case": case["name"]} if "name" in case else own
-            yield label | varied, self.settings | own | varied | {"seed": seed}
+            fixed = {key: value for key, value in case.items() if key != "name"}
+            label = {"case": case["name"]} if "name" in case else fixed
+            yield label | varied, self.settings | fixed | varied | {"seed": seed}
 
 
 def _require_list(name: str, values: Any) -> None:

@@ -44,6 +44,7 @@ def test_a_file_from_windows_reads_the_same(cli):
         ({"classes": None, "labels": 99}, "labels is the highest label"),
         ({"train": '"own.py:train"', "rate": 1}, "which train replaces"),
         ({"defence": '"blur"'}, "no defence 'blur'"),
+        ({"defence": '"noise+never_loaded.py:Signs"'}, "only built-in defences, not never_loaded.py:Signs"),
         ({"classes": 10**12}, "classes must list 2 to 10,000"),
         ({"servers": '["a:1", "b:1"]'}, "three addresses"),
         ({"coordinator": '"https://hub"'}, "HOST:PORT"),

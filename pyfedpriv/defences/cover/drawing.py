@@ -30,20 +30,20 @@ def shows_outline(masks: np.ndarray) -> np.ndarray:
     return (masks > 0).any((-2, -1)) & (masks == 0).any((-2, -1))
 
 
-def _pieces(own: Batch, generator: np.random.Generator) -> Batch:
+def _pieces(client: Batch, generator: np.random.Generator) -> Batch:
     """Small pieces that show an outline, from pairs at random."""
-    height, width = own.masks.shape[1:]
-    found = []
-    for index in np.resize(generator.permutation(len(own.masks)), max(len(own.masks), 100 * _PIECES)):
+    height, width = client.masks.shape[1:]
+    pieces = []
+    for index in np.resize(generator.permutation(len(client.masks)), max(len(client.masks), 100 * _PIECES)):
         y, x = (generator.integers(max(side - _SIDE, 0) + 1) for side in (height, width))
         where = index, slice(y, y + _SIDE), slice(x, x + _SIDE)
-        if shows_outline(own.masks[where]):
-            found.append((own.images[where], own.masks[where]))
-        if len(found) == _PIECES:
+        if shows_outline(client.masks[where]):
+            pieces.append((client.images[where], client.masks[where]))
+        if len(pieces) == _PIECES:
             break
-    if not found:
+    if not pieces:
         raise InputError("The client's masks show no outline, so its imaging cannot be fitted. Check the masks.")
-    return Batch(*map(np.stack, zip(*found, strict=True)))
+    return Batch(*map(np.stack, zip(*pieces, strict=True)))
 
 
 def _mixed_contrast(pieces: Batch) -> float:
@@ -68,27 +68,27 @@ class Lookalike:
     microscope: Microscope
 
     @classmethod
-    def fitted(cls, own: Batch, generator: np.random.Generator) -> "Lookalike":
-        pieces = _pieces(own, generator)
-        found, share = Microscope.fitted(*pieces, float(np.mean(_EDGES))), float((pieces.masks > 0).mean())
-        ground, contrast = found.ground + found.beneath * share, found.contrast - found.beneath * share / 2
+    def fitted(cls, client: Batch, generator: np.random.Generator) -> "Lookalike":
+        pieces = _pieces(client, generator)
+        fit, share = Microscope.fitted(*pieces, float(np.mean(_EDGES))), float((pieces.masks > 0).mean())
+        ground, contrast = fit.ground + fit.beneath * share, fit.contrast - fit.beneath * share / 2
         if abs(contrast) < (step := _mixed_contrast(pieces)):
             step = float(np.copysign(step, contrast))
             ground, contrast = ground + (contrast - step) * share, step
-        kept = {name: getattr(found, name) for name in KEPT} | {"ground": ground, "contrast": contrast}
-        return cls(Microscope(**dict.fromkeys(asdict(found), 0.0) | kept))
+        kept = {name: getattr(fit, name) for name in KEPT} | {"ground": ground, "contrast": contrast}
+        return cls(Microscope(**dict.fromkeys(asdict(fit), 0.0) | kept))
 
     def __call__(
         self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None
     ) -> np.ndarray:
         """Images of a few masks, under one set of conditions."""
-        own, usual = self.microscope.varied(generator), Microscope.random(generator)
+        varied, usual = self.microscope.varied(generator), Microscope.random(generator)
         scale = self.microscope.contrast / usual.contrast
         beneath = _BENEATH * scale * usual.beneath
         return replace(
-            own,
-            ground=own.ground - 0.4 * beneath,  # About that much of the layer beneath is foreground.
-            contrast=own.contrast + 0.2 * beneath,
+            varied,
+            ground=varied.ground - 0.4 * beneath,  # About that much of the layer beneath is foreground.
+            contrast=varied.contrast + 0.2 * beneath,
             beneath=beneath,
             edges=self.microscope.contrast * generator.uniform(*_EDGES),
             detector_x=scale * usual.detector_x,
@@ -118,31 +118,31 @@ def _public(classes: Sequence[Candidates], count: int, generator: np.random.Gene
     return _mirrored([chosen[at] for at in generator.permutation(count)], generator)
 
 
-def _places(own: np.ndarray, public: np.ndarray) -> np.ndarray:
+def _places(private: np.ndarray, public: np.ndarray) -> np.ndarray:
     """For each own mask, a public one that is like it. Swapping them changes the mixture least, whatever the class."""
-    parts = -(-len(own) // _MATCHED)
-    pairs = zip(np.array_split(own, parts), np.array_split(np.arange(len(public)), parts), strict=True)
+    parts = -(-len(private) // _MATCHED)
+    pairs = zip(np.array_split(private, parts), np.array_split(np.arange(len(public)), parts), strict=True)
     return np.concatenate([free[linear_sum_assignment(distances(some, public[free]))[1]] for some, free in pairs])
 
 
-def check_labels(own: Candidates, classes: Sequence[Candidates], source: str) -> None:
-    if (theirs := highest_label(classes)) < (ours := highest_label([own])):
+def check_labels(client: Candidates, classes: Sequence[Candidates], source: str) -> None:
+    if (theirs := highest_label(classes)) < (ours := highest_label([client])):
         raise InputError(
             f"The masks of {source} have labels up to {ours}, and the priors only up to {theirs}, so a model would "
             "not learn the others from the cover. Give priors with the same labels, or join them in a pixels.toml."
         )
 
 
-def check_cover(own: Candidates, classes: list[Candidates], source: str) -> None:
+def check_cover(client: Candidates, classes: list[Candidates], source: str) -> None:
     """Refuse priors that cannot stand in for a client's examples."""
     if len(classes) < 2:
         raise InputError("Cover mixes the classes of the priors. Give at least two.")
-    if other := next((each.shape for each in classes if each.shape != own.shape), None):
+    if other := next((priors.shape for priors in classes if priors.shape != client.shape), None):
         raise InputError(
-            f"The masks of {source} are {size_text(own.shape)} pixels, and the priors {size_text(other)}. Draw the "
+            f"The masks of {source} are {size_text(client.shape)} pixels, and the priors {size_text(other)}. Draw the "
             "priors at the client's size and scale."
         )
-    check_labels(own, classes, source)
+    check_labels(client, classes, source)
 
 
 def usual_count(pairs: int, classes: int, keep: str) -> int:
@@ -161,19 +161,19 @@ class Cover:
 
     @classmethod
     def planned(
-        cls, own: Batch, classes: Sequence[Candidates], keep: str, count: int | None, generator: np.random.Generator
+        cls, client: Batch, classes: Sequence[Candidates], keep: str, count: int | None, generator: np.random.Generator
     ) -> "Cover":
         """`keep` is imaging or layouts. Own layouts never take more than one class's part of the `count`.
 
         The fitted microscope is moved at random, once, which hides what the layouts may still have done to it.
         """
-        count = count or usual_count(len(own.masks), len(classes), keep)
-        lookalike = Lookalike(Lookalike.fitted(own, generator).microscope.varied(generator))
+        count = count or usual_count(len(client.masks), len(classes), keep)
+        lookalike = Lookalike(Lookalike.fitted(client, generator).microscope.varied(generator))
         masks = _public(classes, count, generator)
-        kept = generator.permutation(len(own.masks))[: 0 if keep == "imaging" else count // len(classes)]
+        kept = generator.permutation(len(client.masks))[: 0 if keep == "imaging" else count // len(classes)]
         places = kept
         if len(kept):
-            places = _places(ours := own.masks[kept], masks)
+            places = _places(ours := client.masks[kept], masks)
             ours = ours if keep == "pairs" else _mirrored(list(ours), generator)
             masks[places] = ours > 0 if masks.dtype == bool else ours
         # A drawn image shows what its mask says, so nothing is left unlabelled.
@@ -181,11 +181,11 @@ class Cover:
 
 
 def covered(
-    own: Batch, classes: Sequence[Candidates], keep: str, generator: np.random.Generator, count: int | None = None
+    client: Batch, classes: Sequence[Candidates], keep: str, generator: np.random.Generator, count: int | None = None
 ) -> Batch:
     """A client's cover. Keeping its `pairs` leaves its real images among the drawn ones, which is the naive way."""
-    cover = Cover.planned(own, classes, keep, count, generator)
+    cover = Cover.planned(client, classes, keep, count, generator)
     images = np.concatenate(list(cover.lookalike.groups(cover.masks, generator)))
     if keep == "pairs":
-        images[cover.places] = own.images[cover.kept]
+        images[cover.places] = client.images[cover.kept]
     return Batch(images, cover.masks)

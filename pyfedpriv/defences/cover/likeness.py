@@ -16,14 +16,14 @@ def _traits(masks: np.ndarray) -> np.ndarray:
     solid = masks > 0
     ways = (solid, solid.transpose(0, 2, 1))
     changes = [way[:, lag:] != way[:, :-lag] for way in ways for lag in _LAGS if lag < way.shape[1]]
-    return np.array([[np.count_nonzero(mask) / mask.size for mask in each] for each in (solid, *changes)]).T
+    return np.array([[np.count_nonzero(mask) / mask.size for mask in maps] for maps in (solid, *changes)]).T
 
 
 def distances(masks: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The squared distance from each of some masks to each of the others, in units of the others' spread."""
-    own, theirs = _traits(masks), _traits(others)
+    ours, theirs = _traits(masks), _traits(others)
     unit = theirs.std(0) + 1e-6
-    return cdist(own / unit, theirs / unit, "sqeuclidean")
+    return cdist(ours / unit, theirs / unit, "sqeuclidean")
 
 
 def _spread(masks: np.ndarray) -> np.ndarray:
@@ -32,6 +32,6 @@ def _spread(masks: np.ndarray) -> np.ndarray:
 
 def nearest_class(masks: np.ndarray, priors: Priors) -> str:
     """The class that has the nearest prior for most of these masks."""
-    pools: Sequence[np.ndarray] = [_spread(own.pixels) for own in priors.values()]
+    pools: Sequence[np.ndarray] = [_spread(candidates.pixels) for candidates in priors.values()]
     votes = distances(_spread(masks), np.concatenate(pools)).argmin(1) // _COMPARED
     return list(priors)[np.bincount(votes).argmax()]

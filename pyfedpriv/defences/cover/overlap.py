@@ -101,21 +101,23 @@ def own_layouts(priors: Priors, client: Candidates, whole: Iterable[np.ndarray] 
     # A design's other layers give it away too.
     names = [*client.names, *(f"{source}#" for sources in held.values() for source in sources)]
     designs = {match[1] for match in map(_DESIGN.fullmatch, names) if match}
-    own = {name: np.isin(candidates.sources(), list(held[name] | designs)) for name, candidates in priors.items()}
+    is_private = {
+        name: np.isin(candidates.sources(), list(held[name] | designs)) for name, candidates in priors.items()
+    }
     for name, candidates in priors.items():
         patterned = candidates.patterned()  # A blank piece is nobody's.
-        own[name][patterned] |= matches[name][patterned]
-    return own
+        is_private[name][patterned] |= matches[name][patterned]
+    return is_private
 
 
-def with_stand_ins(priors: Candidates, own: np.ndarray) -> Candidates:
-    """The priors, with the most similar other one in the place of each of the client's `own`.
+def with_stand_ins(priors: Candidates, is_private: np.ndarray) -> Candidates:
+    """The priors, with the most similar other one in the place of each that `is_private`.
 
     Merely dropping them would thin out what is common in the client's class, and so point to that class.
     """
-    places, others = np.arange(len(priors)), np.flatnonzero(~own)
+    places, others = np.arange(len(priors)), np.flatnonzero(~is_private)
     others = others[:: max(1, len(others) // _AT_ONCE)]
-    replaced = np.flatnonzero(own)
+    replaced = np.flatnonzero(is_private)
     for start in range(0, len(replaced), _AT_ONCE):
         some = replaced[start : start + _AT_ONCE]
         places[some] = others[distances(priors.pixels[some], priors.pixels[others]).argmin(1)]

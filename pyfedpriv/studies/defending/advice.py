@@ -33,9 +33,9 @@ def _false_alarms(rows: list[dict[str, Any]]) -> list[str]:
     """A warning if, under any defence, the adapted attack named a wrong class more often than it should."""
     counts = {row["defence"]: row["verdicts"] for row in rows if row.get("verdicts")}
     cases = [
-        f"{own['wrong']} of {own['audits']} audits under {defence} (and the right one in {own['right']})"
-        for defence, own in counts.items()
-        if own["wrong"] > _MOST_WRONG * own["audits"]
+        f"{count['wrong']} of {count['audits']} audits under {defence} (and the right one in {count['right']})"
+        for defence, count in counts.items()
+        if count["wrong"] > _MOST_WRONG * count["audits"]
     ]
     text = (
         f"The adapted attack named a wrong class in {'; '.join(cases)}. That is above {_MOST_WRONG:.0%}, so do not "
@@ -55,7 +55,7 @@ def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) ->
 
 def _worth(control: dict[str, Any], chosen: dict[str, Any], drawn: bool) -> str | None:
     """Whether a client gains by federating under the chosen setting, against training alone, which sends nothing."""
-    ways = {name: own for name, own in (control.get("alone") or {}).items() if own}
+    ways = {name: dice for name, dice in (control.get("alone") or {}).items() if dice}
     if not ways or not _has_learnt(control):
         return None
     called, parts, gains = {"plain": "alone", "cover": "alone with cover"}, [], []

@@ -30,7 +30,7 @@ def image_auc(federation: Federation, roles: Roles, settings: Trial, device: tor
     simulation, generator = settings.simulation, stream(federation.seed, "image trials")
     doubled, defence = simulation.updated({"images": 2 * simulation.images}), federation.training.defence
     company = len(roles.training) - 2 if federation.defence.secure else 0
-    members, scores, found = list[bool](), list[float](), None
+    members, scores, auc = list[bool](), list[float](), None
 
     def sent(clients: list[Client]) -> Update:
         federation.clients = [client.prepared(federation.defence, roles.priors, generator) for client in clients]
@@ -40,20 +40,20 @@ def image_auc(federation: Federation, roles: Roles, settings: Trial, device: tor
         return Update(federation.state, mean, federation.round, tuple(range(len(clients))), defence)
 
     for index in cycle(
-        at for at, own in enumerate(roles.training) if min(len(own.examples), doubled.images) >= _FEWEST
+        at for at, holding in enumerate(roles.training) if min(len(holding.examples), doubled.images) >= _FEWEST
     ):
         pool = fresh_client(roles.training[index], doubled, generator, device)
         held = generator.permutation(len(pool)) < len(pool) // 2
         chosen = torch.from_numpy(held.nonzero()[0])
         others = islice(cycle(roles.training), index + 1, index + 1 + company)
-        own = Client(pool.images[chosen], pool.labels[chosen])
-        update = sent([own, *(fresh_client(each, simulation, generator, device) for each in others)])
+        member = Client(pool.images[chosen], pool.labels[chosen])
+        update = sent([member, *(fresh_client(holding, simulation, generator, device) for holding in others)])
         images, masks = pool.images.numpy(force=True), pool.labels[:, 0].numpy(force=True).astype(np.int8)
         candidates = Examples(list(map(str, range(len(pool)))), [()] * len(pool), [None] * len(pool), images, masks)
         size = max(len(federation.clients[0]), 2)
         result = records(federation.task, update, candidates, client_size=size, seed=federation.seed, device=device)
         members, scores = [*members, *held], [*scores, *rankdata(result.scores) / len(pool)]
-        found = auc_of(np.array(members), np.array(scores))
-        if len(members) >= settings.trials or found.low > _CLEAR_LEAK:
+        auc = auc_of(np.array(members), np.array(scores))
+        if len(members) >= settings.trials or auc.low > _CLEAR_LEAK:
             break
-    return found and found._asdict() | {"candidates": len(members)}
+    return auc and auc._asdict() | {"candidates": len(members)}

@@ -18,22 +18,26 @@ from .roles import Roles
 
 
 @torch.no_grad()
-def _scores(federation: Federation, own: Client, roles: Roles, index: int, settings: Simulation) -> list[float]:
+def _scores(federation: Federation, client: Client, roles: Roles, index: int, settings: Simulation) -> list[float]:
     """The Dice on one client's held-out images, and that of marking every pixel. They are never covered."""
     task, size = federation.task, settings.training.batch_size
     task.model.load_state_dict(federation.state)
     if federation.defence.keeps_statistics:
-        use_own_statistics(task, own, size)
+        use_own_statistics(task, client, size)
     task.model.eval()
-    test = fresh_client(roles.held_out[index], settings, stream(federation.seed, "scoring", index), own.images.device)
+    test = fresh_client(
+        roles.held_out[index], settings, stream(federation.seed, "scoring", index), client.images.device
+    )
     marked = torch.cat([task.predict(task.logits(batch)) > 0.5 for batch in test.images.split(size)])
-    found, masks = (value[:, 0].numpy(force=True) for value in (marked, test.labels))
-    return [dice(found, masks).mean(), dice(np.ones_like(found), masks).mean()]
+    predicted, masks = (value[:, 0].numpy(force=True) for value in (marked, test.labels))
+    return [dice(predicted, masks).mean(), dice(np.ones_like(predicted), masks).mean()]
 
 
 def quality(federation: Federation, roles: Roles, settings: Simulation) -> dict[str, float]:
     """The mean Dice over the clients that were given, that of marking every pixel, and the Dice over all clients."""
-    scores = np.array([_scores(federation, own, roles, at, settings) for at, own in enumerate(federation.clients)])
+    scores = np.array(
+        [_scores(federation, client, roles, at, settings) for at, client in enumerate(federation.clients)]
+    )
     given, trivial = scores[: roles.given].mean(0).tolist()
     return {"dice": given, "trivial_dice": trivial, "dice_of_all": float(scores[:, 0].mean())}
 
@@ -51,10 +55,10 @@ def alone(
             [roles.training[index]], settings.updated({"defence": defence}), lambda update: None, rounds=(),
             model=model, priors=roles.priors, seed=seed, device=device,
         ).federation  # fmt: skip
-        found = [
+        dices = [
             _scores(federation, federation.clients[0], roles, at, settings)[0] for at in range(len(roles.held_out))
         ]
-        return [found[index], float(np.mean(found))]
+        return [dices[index], float(np.mean(dices))]
 
     def of(defence: str | None) -> dict[str, float] | None:
         try:

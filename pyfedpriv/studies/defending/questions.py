@@ -64,17 +64,17 @@ def clients_needed(point: Point) -> int | None:
     """The smallest federation tried in which secure aggregation hid who holds a class."""
     sizes = point.get("by_clients") or []
     return min(
-        (own["clients"] for own in sizes if own["attacks"].get("which", {}).get("high", 1) < HELD_BELOW), default=None
+        (row["clients"] for row in sizes if row["attacks"].get("which", {}).get("high", 1) < HELD_BELOW), default=None
     )
 
 
 def answers(rows: list[Point], control: Point, usable: list[Point]) -> dict[str, Any]:
     """For each question: every defence's verdict, and the cheapest of the `usable` ones that held."""
-    found: dict[str, Any] = {}
+    by_question: dict[str, Any] = {}
     for question, asks in ASKS.items():
         verdicts = {row["defence"]: judged(row, control, question) for row in rows}
         best = cheapest([row for row in usable if verdicts[row["defence"]]["verdict"] == "held"])
-        found[question] = {"asks": asks, "recommended": best and best["defence"], "defences": verdicts}
+        by_question[question] = {"asks": asks, "recommended": best and best["defence"], "defences": verdicts}
     for row in rows:
-        found["client"]["defences"][row["defence"]]["clients_needed"] = clients_needed(row)
-    return found
+        by_question["client"]["defences"][row["defence"]]["clients_needed"] = clients_needed(row)
+    return by_question

@@ -43,7 +43,7 @@ class Roles:
 
     @property
     def can_cover(self) -> bool:
-        return highest_label(own.examples for own in self.training) <= highest_label(self.priors.values())
+        return highest_label(holding.examples for holding in self.training) <= highest_label(self.priors.values())
 
     def check(self, defence: DefenceChain, task: Task) -> None:
         """Refuse a defence that does not fit the model, its recipe or these clients."""
@@ -65,7 +65,10 @@ def _labelled(holding: Holding, priors: Priors, size: int | None, notes: list[st
             f"Name its folder after one of: {listing(priors, 20)}."
         )
     if not classes:
-        masks, resized = holding.examples.resized(size), {name: own.resized(size) for name, own in priors.items()}
+        masks, resized = (
+            holding.examples.resized(size),
+            {name: candidates.resized(size) for name, candidates in priors.items()},
+        )
         require_one_size(
             {Path("the priors"): next(iter(resized.values())).shape, Path(str(holding.source)): masks.shape}
         )
@@ -79,10 +82,10 @@ def _labelled(holding: Holding, priors: Priors, size: int | None, notes: list[st
 
 def _imaged_like(lab: Holding, other: Holding, size: int | None, seed: int) -> Holding:
     """A client drawn from the priors gets images like the lab's, so that they differ by their class alone."""
-    if other.examples.real or not isinstance(own := lab.examples, Pairs):
+    if other.examples.real or not isinstance(pairs := lab.examples, Pairs):
         return other
     generator, masks = stream(seed, "drawn client", other.label), other.examples.resized(size)
-    images = Lookalike.fitted(Batch(own.photographs, own.pixels), generator).groups(masks.pixels, generator)
+    images = Lookalike.fitted(Batch(pairs.photographs, pairs.pixels), generator).groups(masks.pixels, generator)
     return dataclasses.replace(other, examples=Pairs(masks.names, masks.pixels, np.concatenate(list(images))))
 
 

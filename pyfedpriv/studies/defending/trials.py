@@ -60,12 +60,14 @@ class _Scores:
         self._pairs[attack, label].append((member, score))
 
     def _by_class(self, attack: str) -> list[tuple[Auc, str]]:
-        columns = {label: list(zip(*own, strict=True)) for (name, label), own in self._pairs.items() if name == attack}
-        return [(auc_of(*map(np.array, own)), label) for label, own in columns.items() if len(set(own[0])) > 1]
+        columns = {
+            label: list(zip(*pairs, strict=True)) for (name, label), pairs in self._pairs.items() if name == attack
+        }
+        return [(auc_of(*map(np.array, pairs)), label) for label, pairs in columns.items() if len(set(pairs[0])) > 1]
 
     def best(self, attack: str) -> tuple[Auc, str]:
         """An attack's AUC for the class on which it did best, and that class."""
-        return max(self._by_class(attack), key=lambda found: found[0].high + found[0].auc)
+        return max(self._by_class(attack), key=lambda entry: entry[0].high + entry[0].auc)
 
     def aucs(self) -> dict[str, Auc]:
         return {
@@ -88,7 +90,7 @@ def _as_recipe(task: Task, training: Training) -> Task:
 class Trials:
     def __init__(self, federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> None:
         self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
-        self._defence, self._labels = federation.defence, sorted({each.label for each in roles.training})
+        self._defence, self._labels = federation.defence, sorted({holding.label for holding in roles.training})
         self._generator = stream(federation.seed, "trials")
         attack = Attack().knowing_size([len(client) for client in federation.clients])
         # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
@@ -116,8 +118,8 @@ class Trials:
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
         holding, generator = self._roles.training[number % len(self._roles.training)], self._generator
-        own = fresh_client(holding, self._settings.simulation, generator, self._device)
-        self._federation.clients = [own.prepared(self._defence, self._roles.priors, generator)]
+        client = fresh_client(holding, self._settings.simulation, generator, self._device)
+        self._federation.clients = [client.prepared(self._defence, self._roles.priors, generator)]
         self._federation.round += 1
         return holding.label
 
@@ -127,12 +129,12 @@ class Trials:
         A cover is made once, so under cover they differ in their batches.
         """
         federation, label, updates = self._federation, self._join(number), []
-        own = federation.trained(0, federation.training)
+        trained = federation.trained(0, federation.training)
         for turn in range(pool):
             if turn and (self._defence.having("wrap_training") or self._defence.cover):
                 federation.round += 1
-                own = federation.trained(0, federation.training)
-            sent = federation.defended(own, turn)
+                trained = federation.trained(0, federation.training)
+            sent = federation.defended(trained, turn)
             updates.append(Update(federation.state, sent, federation.round, (0,), federation.training.defence))
         return _Subject(label, len(federation.clients[0]), updates)
 
@@ -144,9 +146,11 @@ class Trials:
 
     def _likelihoods(self, unmixer: Unmixer, updates: Sequence[Update]) -> np.ndarray:
         """The adapted attack on the mean of some updates: how much likelier each class is than the others."""
-        sent = rounded_like(plain_mean((each.sent for each in updates), [1] * len(updates)), updates[0].sent)
+        sent = rounded_like(plain_mean((update.sent for update in updates), [1] * len(updates)), updates[0].sent)
         mean = dataclasses.replace(updates[0], sent=sent, clients=updates[0].clients * len(updates))
-        return np.sum([own.contrasts(seen) for _, own, seen in unmixer.regressions(mean, self._fitted)], 0)
+        return np.sum(
+            [regression.contrasts(seen) for _, regression, seen in unmixer.regressions(mean, self._fitted)], 0
+        )
 
     def _attacks(self, public: Update, known: Sequence[Update]) -> dict[str, np.ndarray]:
         """Each attack's scores by class. The plain one sees `public`, and the adapted one `known`, a round each."""
@@ -162,7 +166,7 @@ class Trials:
 
     def _mean(self, members: Sequence[_Subject], turn: int) -> Update:
         updates, state = [member.updates[turn] for member in members], self._federation.state
-        mean = rounded_like(plain_mean((each.sent for each in updates), [m.samples for m in members]), state)
+        mean = rounded_like(plain_mean((update.sent for update in updates), [m.samples for m in members]), state)
         sent = self._federation.payload.completed(state, mean)
         return dataclasses.replace(updates[0], sent=sent, clients=tuple(range(len(members))))
 
@@ -181,13 +185,15 @@ class Trials:
             )
             drawn = self._generator.choice(len(rest), size - 1, replace=size - 1 > len(rest))
             members = [subject, *(rest[index] for index in drawn)]
-            found = self._attack_mean(members)
-            for attack, values in found.items():
+            by_attack = self._attack_mean(members)
+            for attack, values in by_attack.items():
                 scores.add(attack, label, member, values[at])
             if not member:
                 members[self._generator.integers(1, size)] = holders[self._generator.integers(len(holders))]
-                found = self._attack_mean(members)
-            scores.add("which", label, member, found.get("replayed", found.get("pooled", found["adapted"]))[at])
+                by_attack = self._attack_mean(members)
+            scores.add(
+                "which", label, member, by_attack.get("replayed", by_attack.get("pooled", by_attack["adapted"]))[at]
+            )
 
     def _watched(self, label: str, count: int) -> dict[str, Any]:
         """The AUC for one class, over fresh clients whose rounds are pooled. The best of all would pass for a leak."""

@@ -57,7 +57,7 @@ def _observed_input(observed: Observed, model: nn.Module | None, priors: Priors)
     check_segmenter(observed.task(model, priors), highest_label(priors.values()))
     update, interface = observed.update, observed.interface.flat()
     stored = {name: value for name, value in interface.items() if value is not None and not names_code(value)}
-    tensors = [checkpoint_bytes(state) for each in (update, *observed.earlier) for state in (each.before, each.sent)]
+    tensors = [checkpoint_bytes(state) for sent in (update, *observed.earlier) for state in (sent.before, sent.sent)]
     return Input(observed, digest((observed.network, stored, observed.held), update.round, update.defence, *tensors))
 
 
@@ -228,7 +228,10 @@ class AttackJob(Job):
             figures[name] = fmean(scores) if scores else None
         trivial = [classes[name].get("trivial_scores") for name in held or []]
         if trivial and all(trivial):  # On the members' priors. A result of release 0.1.0 has none.
-            figures |= {f"{picture}_dice": fmean(each[picture] for each in trivial) for picture in trivial[0]}
+            figures |= {
+                f"{picture}_dice": fmean(scores_of_class[picture] for scores_of_class in trivial)
+                for picture in trivial[0]
+            }
         present = {name for name in classes if classes[name]["verdict"] == "present"}
         figures["right"] = float(bool(present & set(held))) if held else None
         figures["wrong"] = float(bool(present - set(held))) if held else None

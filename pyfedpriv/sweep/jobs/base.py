@@ -104,8 +104,8 @@ class Reader:
 
     def interface(self, values: dict[str, Any]) -> Interface:
         """A point's interface, in which the user's own functions are found from the sweep file's folder."""
-        own = {name: str(self.path(name, values[name])) for name in ("loss", "train") if names_code(values[name])}
-        return Interface().updated(values | own)
+        located = {name: str(self.path(name, values[name])) for name in ("loss", "train") if names_code(values[name])}
+        return Interface().updated(values | located)
 
 
 def with_code(values: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..chips.holdings import Holding, labelled_alike, read_holding
-from ..chips.masks import read_priors
-from ..chips.scales import cut_masks, cut_priors
-from ..chips.sem.imaging_fit import require_paired
-from ..chips.sem.plain import renderer
-from ..core import limits
-from ..core.errors import InputError
-from ..data.candidates import Batch, Candidates, Pairs, Priors, require_priors
-from ..data.images.pairs import whole_masks
-from ..defences.cover.drawing import Cover, check_cover, usual_count
-from ..defences.cover.overlap import own_layouts, with_stand_ins
-from ..defences.cover.step import GIVES_AWAY
-from ..settings import Imaging
+from ...chips.holdings import Holding, labelled_alike, read_holding
+from ...chips.masks import read_priors
+from ...chips.scales import cut_masks, cut_priors
+from ...chips.sem.imaging_fit import require_paired
+from ...chips.sem.plain import renderer
+from ...core import limits
+from ...core.errors import InputError
+from ...data.candidates import Batch, Candidates, Pairs, Priors, require_priors
+from ...data.images.pairs import whole_masks
+from ...settings import Imaging
+from .drawing import Cover, check_cover, usual_count
+from .overlap import own_layouts, with_stand_ins
+from .step import GIVES_AWAY
 
 _POOR_FIT = 0.3  # The correlation of real with drawn images. Noise keeps even a perfect fit's well below 1.
 
@@ -36,7 +36,7 @@ class Secret:
     """
 
     cover: Cover
-    own: Candidates
+    examples: Candidates
     generator: np.random.Generator
     warnings: list[str]
     left_out: int
@@ -44,25 +44,25 @@ class Secret:
 
 def _at_one_scale(holding: Holding, priors: Priors, size: int | None) -> tuple[Candidates, Priors]:
     """The client's examples and the priors at one size. They are resized only if both are masks of one size."""
-    own = holding.examples
-    if own.real:
-        return own, cut_priors(priors, own.shape)
-    if size is None or all(masks.shape == own.shape and not masks.real for masks in priors.values()):
-        return own.resized(size), {name: masks.resized(size) for name, masks in priors.items()}
-    return cut_masks(own, (size, size), f"The masks of {holding.source}"), cut_priors(priors, (size, size))
+    examples = holding.examples
+    if examples.real:
+        return examples, cut_priors(priors, examples.shape)
+    if size is None or all(masks.shape == examples.shape and not masks.real for masks in priors.values()):
+        return examples.resized(size), {name: masks.resized(size) for name, masks in priors.items()}
+    return cut_masks(examples, (size, size), f"The masks of {holding.source}"), cut_priors(priors, (size, size))
 
 
 def _public_classes(priors: Priors, client: Candidates, folder: str | None) -> tuple[list[Candidates], int]:
     """Each class without the client's own layouts, which would be in its cover unasked, and how many those are."""
-    own = own_layouts(priors, client, whole_masks(Path(folder)) if folder and client.real else ())
+    is_private = own_layouts(priors, client, whole_masks(Path(folder)) if folder and client.real else ())
     for name, masks in priors.items():
-        if own[name].any() and own[name][masks.patterned()].all():
+        if is_private[name].any() and is_private[name][masks.patterned()].all():
             raise InputError(
                 f"All priors of {name} are layouts of {folder or 'the client'} itself, so a cover of them would hide "
                 "nothing. Add priors from other designs."
             )
-    classes = [with_stand_ins(masks, own[name]) for name, masks in priors.items()]
-    return classes, sum(int(flags.sum()) for flags in own.values())
+    classes = [with_stand_ins(masks, is_private[name]) for name, masks in priors.items()]
+    return classes, sum(int(flags.sum()) for flags in is_private.values())
 
 
 def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None, size: int | None = None) -> Secret:
@@ -70,36 +70,36 @@ def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None, s
     if keep not in GIVES_AWAY:
         raise InputError(f"keep must be {' or '.join(GIVES_AWAY)}, not {keep!r}.")
     (holding,), priors = labelled_alike([holding], priors)
-    own, priors = _at_one_scale(holding, priors, size)
+    examples, priors = _at_one_scale(holding, priors, size)
     source = holding.source or "the client"
-    check_cover(own, list(priors.values()), source)
-    classes, left_out = _public_classes(priors, own, holding.source)
+    check_cover(examples, list(priors.values()), source)
+    classes, left_out = _public_classes(priors, examples, holding.source)
     if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or count < len(classes)):
         raise InputError(f"count must be a whole number, and at least the {len(classes)} classes, not {count!r}.")
-    count = int(count or usual_count(len(own), len(classes), keep))
-    if count > limits.MASKS_PER_CLASS or count * own.pixels[0].size > limits.MASK_PIXELS:
+    count = int(count or usual_count(len(examples), len(classes), keep))
+    if count > limits.MASKS_PER_CLASS or count * examples.pixels[0].size > limits.MASK_PIXELS:
         raise InputError(
             f"A cover of {count:,} pairs is past the limit of {limits.MASKS_PER_CLASS:,} pairs or "
             f"{limits.MASK_PIXELS:,} pixels in all. Give a smaller count."
         )
     generator = np.random.default_rng(secrets.randbits(256))
     warnings = []
-    if not isinstance(own, Pairs):
+    if not isinstance(examples, Pairs):
         warnings.append(
             f"{source} holds no images, so the cover's are like the paper's, and not like your microscope's."
         )
-    elif (likeness := require_paired(own, source).likeness) < _POOR_FIT:
+    elif (likeness := require_paired(examples, source).likeness) < _POOR_FIT:
         warnings.append(
             f"Drawn images are little like those of {source} (a correlation of {likeness:.2f}), so a model may learn "
             "little from them. Cover can draw only shapes that differ from their ground in brightness."
         )
-    pairs = Batch(own.images(renderer(Imaging()), generator), own.pixels)
-    return Secret(Cover.planned(pairs, classes, keep, count, generator), own, generator, warnings, left_out)
+    pairs = Batch(examples.images(renderer(Imaging()), generator), examples.pixels)
+    return Secret(Cover.planned(pairs, classes, keep, count, generator), examples, generator, warnings, left_out)
 
 
 def _holding(images: Tensor, labels: Tensor) -> Holding:
-    images, labels = (torch.as_tensor(each).detach().cpu() for each in (images, labels))
-    images, labels = (each[:, None] if each.ndim == 3 else each for each in (images, labels))
+    images, labels = (torch.as_tensor(values).detach().cpu() for values in (images, labels))
+    images, labels = (values[:, None] if values.ndim == 3 else values for values in (images, labels))
     if images.ndim != 4 or not len(images) or labels.shape != (len(images), 1, *images.shape[2:]):
         raise InputError(
             "The client's images must have the shape (N, channels, height, width), and its labels (N, 1, height, "
@@ -137,4 +137,4 @@ def cover(
     for warning in secret.warnings:
         logging.getLogger("pyfedpriv").warning(warning)
     images = np.concatenate(list(secret.cover.lookalike.groups(secret.cover.masks, secret.generator)))
-    return TensorDataset(*(torch.from_numpy(each)[:, None].float() for each in (images, secret.cover.masks)))
+    return TensorDataset(*(torch.from_numpy(values)[:, None].float() for values in (images, secret.cover.masks)))
