@@ -6,7 +6,7 @@ itself, from a mean that all three servers say they opened.
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .._core import Link
 from ..core.apart import copied
 from ..core.errors import ComputationError, InputError
 from ..core.seeds import stream
@@ -59,6 +60,8 @@ class Follower:
         self._route = route_to_servers(deployment)
         self._held = contents_digest(model.state_dict(), {}, {})  # Before any training.
         self._trusted: Origin | None = None
+        self._stack = ExitStack()
+        self._link: Link | None = None
 
     def follow(self, position: Position, opened: np.ndarray | None) -> None:
         """Move a position on by the mean that was `opened` from it. Without one, it must be the training's first."""
@@ -78,12 +81,27 @@ class Follower:
         position.move_on(opened, receipts[mean], self._model, self._deployment.fleet.server_momentum)
 
     def _ask_servers(self, start: Start) -> dict[str, str]:
-        """The means that all three opened from that start. A client that only asks gives its number negated."""
-        with bare_link(self._route, -self._deployment.number(self._credentials.name), self._credentials) as link:
-            words = as_words(start)
+        """The means that all three opened from that start. The link is kept, as handshakes would slow each round."""
+        if self._link:
+            with suppress(ConnectionError):  # A server may have closed it since.
+                return self._ask(self._link, start)
+        number = -self._deployment.number(self._credentials.name)  # Negated, for a client that only asks.
+        self._link = self._stack.enter_context(bare_link(self._route, number, self._credentials))
+        return self._ask(self._link, start)
+
+    def _ask(self, link: Link, start: Start) -> dict[str, str]:
+        words = as_words(start)
+        try:
             link.send([len(words)])
             link.send(words)
             return from_words(link.receive(word_count(link.receive(1))))
+        except ConnectionError:
+            self.hang_up()
+            raise
+
+    def hang_up(self) -> None:
+        self._link = None
+        self._stack.close()
 
     def _check_origin(self, origin: Origin) -> None:
         trust = self._deployment.trust

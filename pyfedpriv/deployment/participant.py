@@ -75,6 +75,7 @@ class Participant:
     def close(self) -> None:
         """Leave. The others go on without this client, which may join again."""
         self._hang_up()
+        self._follower.hang_up()
         self._request = None
 
     def start(self) -> Self:

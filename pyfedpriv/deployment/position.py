@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..core.seeds import digest
@@ -94,16 +95,17 @@ class Position:
     def move_on(self, total: np.ndarray, moved: str, model: nn.Module, momentum: float) -> None:
         """Take this round's opened mean. Only the `moved` tensors take it, and only the model's parameters momentum."""
         parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        for (name, mean), flag in zip(self.layout().decoded(total), moved, strict=True):
+        layout = self.layout()
+        for name, flag in zip(layout.names, moved, strict=True):
+            weights = self.state[name]
             if not self.round:
-                self.guidance |= rounded_like(normalised({name: mean}), self.state)
-                continue
-            if flag == "0":
-                mean = self.state[name]
-            if momentum and name in parameters:
-                mean, self.velocity[name] = momentum_step(self.state[name], mean, self.velocity.get(name), momentum)
-            if mean is not self.state[name]:
-                self.state |= rounded_like({name: mean}, self.state)
+                self.guidance |= rounded_like(normalised({name: layout.tensor(total, name)}), self.state)
+            elif momentum and name in parameters:
+                mean = layout.tensor(total, name) if flag == "1" else weights
+                self.state[name], self.velocity[name] = momentum_step(weights, mean, self.velocity.get(name), momentum)
+            elif flag == "1":
+                precision = torch.float32 if weights.dtype == torch.float32 else torch.float64
+                self.state |= rounded_like({name: layout.tensor(total, name, precision)}, self.state)
         for part in ("state", "velocity") if self.round else ("guidance",):
             self._digests[part] = state_digest(getattr(self, part))
         self.round += 1

@@ -10,7 +10,7 @@ import asyncio
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -31,6 +31,7 @@ from .streams import Streams
 
 _FAILURES = (OSError, EOFError, InputError, ComputationError)
 _THREADS = 1000  # For uploads. Several times as many as the coordinator orders at once.
+_MOST_ASKERS = 256  # Connections that are kept open between rounds, each with a file descriptor.
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Server:
         for suffix, path in (("pem", own.certificate), ("key", own.key)):
             (workspace.keys / f"P{number}.{suffix}").symlink_to(path.absolute())
         self._ledger = Ledger(deployment.ledgers / SERVERS[number], settings.min_clients)
+        self._askers = 0
         self._life, self._hosting = _Life(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -97,7 +99,7 @@ class Server:
                 if label == "0":
                     await self._host(outside, stack)
                 elif label.startswith("-"):
-                    await self._give_receipt(outside)
+                    await self._give_receipts(outside)
                 else:
                     (life := self._life).join()
                     if uploading:
@@ -106,12 +108,20 @@ class Server:
             except _FAILURES as error:
                 self._log(f"Lost {self._visitors[label]}: {explain(error).rstrip('.')}.")
 
-    async def _give_receipt(self, client: Streams) -> None:
-        async with asyncio.timeout(self._settings.timeout):
-            start = Start.parse(await streams.read_message(client[0]))
-            words = as_words(await asyncio.to_thread(self._ledger.receipts, start))
-            client[1].write(streams.frame(len(words)) + streams.frame(*words))
-            await client[1].drain()
+    async def _give_receipts(self, client: Streams) -> None:
+        """Answer a client's questions, round after round. Beyond so many clients, each must call again every time."""
+        self._askers += 1
+        try:
+            with suppress(EOFError, ConnectionResetError):
+                while True:
+                    start = Start.parse(await streams.read_message(client[0]))
+                    words = as_words(await asyncio.to_thread(self._ledger.receipts, start))
+                    client[1].write(streams.frame(len(words)) + streams.frame(*words))
+                    await client[1].drain()
+                    if self._askers > _MOST_ASKERS:
+                        return
+        finally:
+            self._askers -= 1
 
     async def _hear(self, life: _Life, name: str, client: Streams) -> None:
         async with asyncio.timeout(self._settings.timeout):

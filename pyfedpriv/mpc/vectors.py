@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..core.update import State
-from .shares import decode, encode
+from .shares import SCALE, encode
 
 
 def flat(tensor: torch.Tensor) -> np.ndarray:
@@ -48,12 +48,11 @@ class VectorLayout:
         if filled:
             yield piece[:filled]
 
-    def decoded(self, vector: np.ndarray) -> Iterator[tuple[str, torch.Tensor]]:
-        """One tensor at a time, in float64 and in the order of `names`."""
-        for name, place in self._places.items():
-            shape, device = self._forms[name]
-            yield name, torch.from_numpy(decode(vector[place])).reshape(shape).to(device)
+    def tensor(self, vector: np.ndarray, name: str, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+        """One tensor of an encoded vector, in float64 or straight in float32."""
+        shape, device = self._forms[name]
+        numbers = torch.from_numpy(vector[self._places[name]].view(np.int64))
+        return numbers.to(dtype).mul_(1 / SCALE).reshape(shape).to(device)
 
     def decode(self, vector: np.ndarray) -> State:
-        tensors = dict(self.decoded(vector))
-        return {name: tensors[name] for name in self._forms}
+        return {name: self.tensor(vector, name) for name in self._forms}
