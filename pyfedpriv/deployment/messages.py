@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core import limits
@@ -32,7 +33,7 @@ def packed(message: dict[str, Any], state: State) -> tuple[dict[str, Any], bytes
     return message | {"tensors": listed}, b"".join(parts)
 
 
-def unpacked(message: dict[str, Any], body: bytearray) -> State:
+def unpacked(message: dict[str, Any], body: memoryview) -> State:
     """A message's tensors. They lie in its body, so a large model is never held twice."""
 
     def tensor(kind: str, shape: list[int], start: int) -> torch.Tensor:
@@ -58,25 +59,25 @@ class MessageSocket:
         if body:
             self._connection.sendall(body)
 
-    def receive(self, wait: float | None, longest_body: int = 0) -> tuple[dict[str, Any], bytearray]:
+    def receive(self, wait: float | None, longest_body: int = 0) -> tuple[dict[str, Any], memoryview]:
         """The next message and its body. It must begin within `wait` seconds, and then end within the timeout.
 
         Only the body may take longer, as long as it keeps coming.
         """
         first = self._read(1, None if wait is None else time.monotonic() + wait)
         end = time.monotonic() + self._timeout
-        header, body = _LENGTHS.unpack(first + self._read(_LENGTHS.size - 1, end))
+        header, body = _LENGTHS.unpack(bytes(first) + self._read(_LENGTHS.size - 1, end))
         try:
             if header <= _LONGEST_HEADER and body <= longest_body:
-                message = json.loads(self._read(header, end))
+                message = json.loads(bytes(self._read(header, end)))
                 if isinstance(message, dict):
                     return message, self._read(body, end, moving=True)
         except (ValueError, RecursionError):
             pass
         raise ConnectionError("it sent a message that makes no sense")
 
-    def _read(self, count: int, end: float | None, moving: bool = False) -> bytearray:
-        rest = memoryview(data := bytearray(count))
+    def _read(self, count: int, end: float | None, moving: bool = False) -> memoryview:
+        rest = data = np.empty(count, np.uint8).data  # NumPy asks for huge pages, which fill faster.
         self._connection.settimeout(self._timeout)
         while rest:
             if not moving:

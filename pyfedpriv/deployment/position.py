@@ -104,7 +104,7 @@ class Position:
                 mean = layout.tensor(total, name) if flag == "1" else weights
                 self.state[name], self.velocity[name] = momentum_step(weights, mean, self.velocity.get(name), momentum)
             elif flag == "1":
-                precision = torch.float32 if weights.dtype == torch.float32 else torch.float64
+                precision = np.float32 if weights.dtype == torch.float32 else np.float64
                 self.state |= rounded_like({name: layout.tensor(total, name, precision)}, self.state)
         for part in ("state", "velocity") if self.round else ("guidance",):
             self._digests[part] = state_digest(getattr(self, part))

@@ -48,11 +48,11 @@ class VectorLayout:
         if filled:
             yield piece[:filled]
 
-    def tensor(self, vector: np.ndarray, name: str, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    def tensor(self, vector: np.ndarray, name: str, dtype: type[np.floating] = np.float64) -> torch.Tensor:
         """One tensor of an encoded vector, in float64 or straight in float32."""
         shape, device = self._forms[name]
-        numbers = torch.from_numpy(vector[self._places[name]].view(np.int64))
-        return numbers.to(dtype).mul_(1 / SCALE).reshape(shape).to(device)
+        values = np.multiply(vector[self._places[name]].view(np.int64), 1 / SCALE, dtype=dtype, casting="unsafe")
+        return torch.from_numpy(values).reshape(shape).to(device)
 
     def decode(self, vector: np.ndarray) -> State:
         return {name: self.tensor(vector, name) for name in self._forms}

@@ -30,7 +30,8 @@ OWN = """
 import torch
 from torch import nn
 def build():
-    return nn.Sequential(nn.Conv2d(1, 12, 3, padding=1), nn.BatchNorm2d(12), nn.ReLU(), nn.Conv2d(12, 1, 1))
+    first = nn.Conv2d(1, 12, 3, padding=1, bias=False)  # A bias here would move by rounding errors alone.
+    return nn.Sequential(first, nn.BatchNorm2d(12), nn.ReLU(), nn.Conv2d(12, 1, 1))
 def train(model, images, labels):
     optimiser = torch.optim.Adam(model.parameters(), 0.05)
     for _ in range(20):
