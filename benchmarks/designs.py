@@ -17,7 +17,6 @@ import torch
 from measuring import RESULTS, machine
 
 from pyfedpriv.chips.layout.files import find_layouts
-from pyfedpriv.chips.layout.raster import rasterise
 from pyfedpriv.data.images.mask_files import read_mask
 
 LAYERS = {"diffusion": (65, 20), "poly": (66, 20), "li1": (67, 20), "metal1": (68, 20), "metal2": (69, 20)}
@@ -45,12 +44,9 @@ def cells(path: Path, out: Path, classes: list[str], size: int, nm: int) -> dict
 
 
 def agreement(layout: db.Layout, out: Path, size: int, nm: int) -> dict[str, int]:
-    """Each written piece against KLayout's exact areas in the window that its name gives.
-
-    The rasteriser that draws libraries is given the same shapes, to measure its bias.
-    """
+    """Each written piece against KLayout's exact areas in the window that its name gives."""
     top, pixel = layout.top_cell(), round(nm / 1000 / layout.dbu)
-    names = ("pieces", "pixels", "pixels_on", "pixels_differing", "library_pixels_added", "library_pixels_lost")
+    names = ("pieces", "pixels", "pixels_on", "pixels_differing")
     counts = np.zeros(len(names), int)
     for path in sorted(out.glob("*/*.png")):
         column, row = map(int, path.stem.replace("%23", "#").rpartition("#")[2].split("_"))
@@ -58,10 +54,7 @@ def agreement(layout: db.Layout, out: Path, size: int, nm: int) -> dict[str, int
         window = db.Box(corner, corner + db.Vector(size * pixel, size * pixel))
         region = db.Region(top.begin_shapes_rec_touching(layout.layer(*LAYERS[path.parent.name]), window)).merged()
         exact = np.array(region.rasterize(corner, db.Vector(pixel, pixel), size, size))[::-1] >= pixel**2 / 2
-        outlines = [np.array([(p.x, p.y) for p in each.to_simple_polygon().each_point()]) for each in region.each()]
-        sampled = rasterise(outlines, np.array([[window.left, window.bottom], [window.right, window.top]]), size)
-        differences = (read_mask(path) != exact, sampled & ~exact, exact & ~sampled)
-        counts += [1, exact.size, exact.sum(), *map(np.count_nonzero, differences)]
+        counts += [1, exact.size, exact.sum(), np.count_nonzero(read_mask(path) != exact)]
     return dict(zip(names, counts.tolist(), strict=True))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.seeds import stream
 from ..data.candidates import Masks, Priors
-from .layout.raster import rasterise
+from .layout.coverage import Polygons, half_covered
 
 
 def _box(left: float, bottom: float, right: float, top: float) -> np.ndarray:
@@ -46,6 +46,7 @@ def synthetic_priors(count: int = 80, size: int = 64, seed: int = 0) -> Priors:
         for index in range(count):
             generator = stream(seed, "synthetic", layer, index)
             tracks = int(generator.integers(4, 10))
-            masks.append(rasterise(draw(tracks, generator), np.array([[0, 0], [tracks, 1]]), size))
+            polygons = Polygons.of(draw(tracks, generator))
+            masks.append(half_covered(polygons, np.array([0, 0, tracks, 1]), (size, size)))
         priors[layer] = Masks(tuple(f"CELL{index:03}" for index in range(count)), np.stack(masks))
     return priors

@@ -51,6 +51,14 @@ def half_covered(polygons: Polygons, box: np.ndarray, shape: tuple[int, int]) ->
     return coverage(polygons, box, shape) >= 0.5 - _TIE
 
 
+def label_map(covers: list[np.ndarray]) -> np.ndarray:
+    """One layer's mask as it is, or several as labels from 1, where a later layer covers those before it."""
+    mask, *upper = covers
+    for label, cover in enumerate(upper, 2):
+        mask = np.where(cover, np.uint8(label), mask)
+    return mask
+
+
 def coverage(polygons: Polygons, box: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """A picture of (rows, columns) that shows the box (left, bottom, right, top), with y upwards."""
     points = (polygons.points - box[:2]) * (shape[::-1] / (box[2:] - box[:2]))

@@ -8,10 +8,9 @@ import numpy as np
 from ...core import limits
 from ...core.errors import InputError
 from ...core.seeds import digest
-from .coverage import half_covered
+from .coverage import half_covered, label_map
 from .hierarchy import Hierarchy, LayerIndex
 from .layouts import Drawn
-from .raster import label_map
 
 # The search of a design ends after this many blank or repeated windows in a row, or this many corners in them.
 # Either takes some seconds. Without them, a layer finer than a pixel would have every window of a chip drawn.

@@ -13,9 +13,9 @@ from ...core import limits
 from ...core.errors import InputError
 from ...core.seeds import digest
 from ...data.candidates import Masks
+from .coverage import Polygons, half_covered, label_map
 from .files import Layer, read_layout
 from .hierarchy import Hierarchy
-from .raster import label_map, rasterise
 from .tiles import SAMPLES, Cells
 from .wires import path_outlines
 
@@ -99,7 +99,7 @@ class Library:
         self, layers: list[Layer], boxes: dict[str, np.ndarray], shape: tuple[int, int], limit: int | None = None
     ) -> Drawn:
         """Masks of the cells in `boxes`. A limit takes cells spread evenly over the alphabet."""
-        drawn = self._distinct(layers, boxes, lambda box: shape[::-1])
+        drawn = self._distinct(layers, boxes, lambda box: shape)
         if limit is not None and limit < len(drawn.masks):
             names = list(drawn.masks)
             drawn.masks = {name: drawn.masks[name] for name in (names[i * len(names) // limit] for i in range(limit))}
@@ -121,15 +121,15 @@ class Library:
         def samples(nanometres: float) -> int:
             return max(1, round(nanometres * SAMPLES / nm_per_pixel))
 
-        return self._distinct([layer], boxes, lambda box: (samples(1000 * (box[1, 0] - box[0, 0])), samples(height)))
+        return self._distinct([layer], boxes, lambda box: (samples(height), samples(1000 * (box[1, 0] - box[0, 0]))))
 
     def _distinct(
-        self, layers: list[Layer], boxes: dict[str, np.ndarray], size: Callable[[np.ndarray], tuple[int, int]]
+        self, layers: list[Layer], boxes: dict[str, np.ndarray], shape: Callable[[np.ndarray], tuple[int, int]]
     ) -> Drawn:
         drawn = Drawn()
         for name, box in boxes.items():
-            covers = [rasterise(_outlines(self.cells[name], layer), box, size(box)) for layer in layers]
-            drawn.add(name, label_map(covers))
+            shapes = [Polygons.of(_outlines(self.cells[name], layer)) for layer in layers]
+            drawn.add(name, label_map([half_covered(polygons, box.ravel(), shape(box)) for polygons in shapes]))
         return drawn
 
 
