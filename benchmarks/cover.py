@@ -25,8 +25,8 @@ import pyfedpriv
 from pyfedpriv.attacks.replay.replayer import Replayer
 from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.auc import auc_of
-from pyfedpriv.cli.display import table
-from pyfedpriv.core.outputs import json_bytes, write_whole
+from pyfedpriv.cli.printing.display import table
+from pyfedpriv.core.output.folders import json_bytes, write_whole
 from pyfedpriv.core.update import State, snapshot
 from pyfedpriv.data.candidates import Pairs
 from pyfedpriv.defences import parse_defence

@@ -13,7 +13,7 @@ from pyfedpriv.kernels.cpu.simd import follow_torch_threads
 
 from pyfedpriv.attacks.inversion.fused import Matching, add_total_variation
 from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.models.segmenters import UNet
 

@@ -22,7 +22,7 @@ from measuring import RESULTS, machine
 from pyfedpriv.attacks.inversion.engines.planned import Planned
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.chips.synthetic import synthetic_priors
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.report.figures import drawing, png
 from pyfedpriv.settings import Simulation

@@ -16,8 +16,8 @@ from measuring import RESULTS, machine
 
 import pyfedpriv
 from pyfedpriv.cli import main as command
-from pyfedpriv.cli.display import table
-from pyfedpriv.core.outputs import json_bytes, write_whole
+from pyfedpriv.cli.printing.display import table
+from pyfedpriv.core.output.folders import json_bytes, write_whole
 from pyfedpriv.core.plugins import load_function
 
 CODE = Path(__file__).with_name("lab")

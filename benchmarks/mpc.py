@@ -15,7 +15,7 @@ import torch
 from measuring import RESULTS, machine, spread
 from mpc_baselines import against_stock_client, plain_tls
 
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.update import State
 from pyfedpriv.federated.guidance import normalised
 from pyfedpriv.models import build_classifier

@@ -50,7 +50,8 @@ def size_of(model: nn.Module) -> tuple[int, int]:
 @contextmanager
 def deployed(model: nn.Module, clients: int, play: Play, **settings: Any) -> Iterator[Callable[[], float]]:
     """Yields a function that runs the next round and returns its seconds. Under PPFLex the first is the guidance."""
-    from pyfedpriv.deployment import config, coordinator, course, errands, lobby, network, openings, rounds, training
+    from pyfedpriv.deployment import config, network, training
+    from pyfedpriv.deployment.coordination import coordinator, course, errands, lobby, openings, rounds
     from pyfedpriv.mpc.spdz.parties import check_host
     from pyfedpriv.mpc.spdz.workspace import free_ports, temporary_workspace
 
@@ -142,7 +143,7 @@ def against_tls(kind: str, clients: int, repeats: int) -> dict[str, Any]:
 
 def slow_client(clients: int = 10) -> dict[str, Any]:
     """Each client waits in place of training, and has a link of its own. In the last round, the first one is slower."""
-    from pyfedpriv.deployment import contributor
+    from pyfedpriv.deployment.clients import contributor
 
     upload, (values, _) = contributor.Contributor.upload, size_of(model := MODELS["twocnn"]())
 

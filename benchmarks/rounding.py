@@ -22,8 +22,8 @@ from pyfedpriv.attacks.inversion import reconstruction
 from pyfedpriv.attacks.inversion.engines.chunks import Chunked
 from pyfedpriv.attacks.inversion.engines.five_pass import ROUNDED_STEP, STEP, FivePass
 from pyfedpriv.attacks.inversion.engines.reference import Reference
-from pyfedpriv.attacks.unmixing import runners
-from pyfedpriv.cli.display import table
+from pyfedpriv.attacks.per_sample import runners
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.engine.race import Choice
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.settings import Simulation

@@ -18,7 +18,7 @@ from measuring import RESULTS, machine
 from torch import nn
 
 from pyfedpriv import Task, Update
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.core.plugins import load_function
 from pyfedpriv.core.update import snapshot

@@ -17,7 +17,7 @@ from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.attacks.inversion.reconstruction import prepare
 from pyfedpriv.attacks.inversion.stopping import MOST_ITERATIONS
 from pyfedpriv.chips.masks import read_priors
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.federated.simulation import split_classes
 from pyfedpriv.settings import Experiment

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 
 RECIPE = f"{Path(__file__).with_name('lab')}/recipes.py:adamw100"
 CASES = {

@@ -9,7 +9,7 @@ from typing import Any
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
-from pyfedpriv.cli.display import table
+from pyfedpriv.cli.printing.display import table
 
 Record = dict[str, Any]
 _CONTROLS = ("noise", "unrelated", "unrelated, adam", "unlisted")

@@ -26,7 +26,7 @@ from pyfedpriv.attacks.unmixing.cells import cell_weights
 from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.metrics import cell_metrics, membership_metrics
 from pyfedpriv.core.devices import choose_device
-from pyfedpriv.core.outputs import write_whole
+from pyfedpriv.core.output.folders import write_whole
 from pyfedpriv.core.seeds import stream
 from pyfedpriv.settings import Imaging, Training
 

@@ -22,13 +22,13 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .data.candidates import Priors as Priors
     from .defences import Defence as Defence
     from .defences.cover.planning import cover as cover
-    from .deployment.flower import flower_mod as flower_mod
-    from .deployment.flower import flower_strategy as flower_strategy
-    from .deployment.participant import Participant as Participant
-    from .deployment.participant import join_fleet as join_fleet
-    from .federated.flower import record_flower as record_flower
+    from .deployment.clients.participant import Participant as Participant
+    from .deployment.clients.participant import join_fleet as join_fleet
     from .federated.sending import apply_defence as apply_defence
     from .federated.updates import read_update as read_update
+    from .flower.apps import flower_mod as flower_mod
+    from .flower.apps import flower_strategy as flower_strategy
+    from .flower.recorder import record_flower as record_flower
     from .models.checkpoints.matching import Weights as Weights
     from .models.tasks import make_task as make_task
     from .report.attack import write_report as write_report
@@ -50,9 +50,9 @@ else:
         ".data.candidates": ("Priors",),
         ".defences": ("Defence",),
         ".defences.cover.planning": ("cover",),
-        ".deployment.flower": ("flower_mod", "flower_strategy"),
-        ".deployment.participant": ("Participant", "join_fleet"),
-        ".federated.flower": ("record_flower",),
+        ".flower.apps": ("flower_mod", "flower_strategy"),
+        ".deployment.clients.participant": ("Participant", "join_fleet"),
+        ".flower.recorder": ("record_flower",),
         ".federated.sending": ("apply_defence",),
         ".federated.updates": ("read_update",),
         ".models.checkpoints.matching": ("Weights",),

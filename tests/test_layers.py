@@ -11,7 +11,7 @@ import pyfedpriv
 ROOT = Path(pyfedpriv.__file__).parent
 LAYERS = [
     *("core", "settings", "engine", "data", "chips", "models", "defences", "mpc", "federated", "shadow", "attacks"),
-    *("audit", "studies", "deployment", "report", "sweep", "cli"),
+    *("audit", "studies", "deployment", "flower", "report", "sweep", "cli"),
 ]
 COMPILED = {"_core", "kernels"}
 

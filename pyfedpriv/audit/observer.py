@@ -20,7 +20,7 @@ from ..chips.sem.imaging_fit import fit_imaging
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
-from ..core.outputs import require_finite
+from ..core.output.folders import require_finite
 from ..core.progress import Progress, silent
 from ..core.seeds import digest, torch_stream
 from ..core.task import Task, check_classifier

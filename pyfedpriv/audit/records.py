@@ -19,7 +19,7 @@ from ..attacks.unmixing.unmixer import Unmixer
 from ..core.apart import copied, plain_torch
 from ..core.devices import choose_device
 from ..core.errors import InputError
-from ..core.outputs import require_finite
+from ..core.output.folders import require_finite
 from ..core.progress import Progress, silent
 from ..core.seeds import stream, torch_stream
 from ..core.task import Task, check_classifier

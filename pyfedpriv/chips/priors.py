@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from ..core.errors import InputError
-from ..core.outputs import staged
-from ..core.written import SHEET
+from ..core.output.folders import staged
+from ..core.output.written import SHEET
 from ..data.candidates import Priors
 from ..data.images.decoding import image_shape
 from ..data.images.files import image_files, size_text, subfolders

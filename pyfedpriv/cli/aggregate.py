@@ -7,7 +7,8 @@ import click
 
 from ..core.errors import InputError
 from ..settings import Secure
-from . import display, options
+from . import options
+from .printing import display
 
 
 def _counts(samples: str | None, files: int) -> list[int]:
@@ -31,7 +32,7 @@ def aggregate(checkpoints: tuple[Path, ...], samples: str | None, out: Path, for
     if out.exists() and not force:
         raise InputError(f"{out} exists. Give another --out, or --force to replace it.")
 
-    from ..core.outputs import write_whole
+    from ..core.output.folders import write_whole
     from ..core.update import checkpoint_bytes
     from ..mpc.backends import NOTICES, secure_mean
     from ..mpc.checkpoints import mean_of_files

@@ -12,8 +12,9 @@ from ..core.errors import InputError
 from ..settings import PRESETS, Attack, Experiment, Simulation
 from ..settings.conflicts import refuse_replaced, refuse_sources, refuse_unused
 from ..settings.segmentation import METHODS
-from . import display, options
-from .findings import check_gate, gate, print_result
+from . import options
+from .printing import display
+from .printing.findings import check_gate, gate, print_result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -185,7 +186,7 @@ def _simulate_and_attack(
 
 def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, chosen: dict[str, Any]) -> list["Result"]:
     """Write and print the results, and return them. Several clients get a folder each."""
-    from ..core.outputs import staged, write_files
+    from ..core.output.folders import staged, write_files
     from ..report.attack import attack_files
 
     with staged(out, marker="result.json", force=force) as stage:

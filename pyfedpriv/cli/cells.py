@@ -7,7 +7,8 @@ import click
 
 from ..core import limits
 from ..core.errors import InputError
-from . import display, options
+from . import options
+from .printing import display
 
 
 def _shape(context: click.Context, option: click.Parameter, text: Any) -> tuple[int, int]:
@@ -70,7 +71,7 @@ def cells(
     from ..chips.layout.drawing import Request, draw, list_layers, parse_classes
     from ..chips.layout.files import layers_text, parse_layer
     from ..chips.priors import add_priors
-    from ..core.written import SHEET
+    from ..core.output.written import SHEET
     from ..report.contact_sheet import contact_sheet
 
     outline = parse_layer(boundary) if boundary is not None else None

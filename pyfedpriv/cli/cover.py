@@ -6,7 +6,8 @@ import click
 
 from ..core.errors import InputError
 from ..defences.cover.step import GIVES_AWAY
-from . import display, options
+from . import options
+from .printing import display
 
 
 @click.command()

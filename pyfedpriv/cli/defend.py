@@ -8,7 +8,8 @@ import click
 from ..defences import CHOICES, load_defence
 from ..settings import Trial
 from ..settings.conflicts import refuse_replaced, refuse_unused
-from . import display, options
+from . import options
+from .printing import display
 
 
 @click.command(cls=options.Command, settings=[Trial()], without=["defence"], first="--priors --client --defence --out")

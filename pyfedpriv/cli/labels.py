@@ -7,7 +7,8 @@ import click
 
 from ..core.errors import InputError
 from ..settings import Leak
-from . import display, options
+from . import options
+from .printing import display
 from .train import data_option
 
 _SHOWN = 10
@@ -46,7 +47,7 @@ def labels(
         raise InputError(f"{options.flag(unused[0])} describes a simulation, but an update is given. Leave it out.")
 
     from ..core.devices import choose_device
-    from ..core.outputs import json_bytes, staged
+    from ..core.output.folders import json_bytes, staged
     from ..data.folders import read_labelled
     from ..federated.updates import read_update
     from ..models import load_model

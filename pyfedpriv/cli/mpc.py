@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from ..core.errors import InputError
-from . import display, options
+from . import options
+from .printing import display
 
 _config = click.argument("config", type=options.PATH)
 _listen = click.option("--listen", metavar="HOST:PORT", help="Listen here, not on the address in CONFIG.")
@@ -52,7 +53,7 @@ def server(config: Path, number: int, listen: str | None, isolate: bool) -> None
 
     from ..deployment import network
     from ..deployment.config import Address, read_deployment
-    from ..deployment.server import Server
+    from ..deployment.servers.server import Server
     from ..mpc.spdz.parties import check_host
     from ..mpc.spdz.workspace import temporary_workspace
 
@@ -98,7 +99,7 @@ def coordinator(
     display.warn(*deployment.secure.warnings(deployment.secure.min_clients))
 
     from ..core.devices import choose_device
-    from ..deployment.coordinator import coordinate
+    from ..deployment.coordination.coordinator import coordinate
 
     chosen = choose_device(device)
     result = coordinate(deployment, out, address, data=data, seed=seed, device=chosen, force=force, log=display.note)
@@ -121,7 +122,7 @@ def client(config: Path, name: str, data: Path, model: str | None, train: str | 
     display.warn(*deployment.secure.warnings(deployment.secure.min_clients))
 
     from ..core.devices import choose_device
-    from ..deployment.client import take_part
+    from ..deployment.clients.builtin import take_part
 
     rounds, finished = take_part(deployment, name, data, choose_device(device), display.note)
     ending = "The training is over" if finished else f"{name} has left the training, as its budget is spent"

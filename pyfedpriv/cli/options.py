@@ -80,7 +80,7 @@ def force(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def checked(**flags: Any) -> None:
-        from ..core.outputs import check_output
+        from ..core.output.folders import check_output
 
         context = click.get_current_context()
         name = context.command_path.removeprefix(context.find_root().command_path).strip()

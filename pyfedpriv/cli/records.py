@@ -10,7 +10,8 @@ from ..core.errors import InputError
 from ..defences import load_defence
 from ..settings import Experiment, Interface
 from ..settings.conflicts import refuse_sources
-from . import display, options
+from . import options
+from .printing import display
 
 _SHOWN = 5
 
@@ -72,7 +73,7 @@ def records(
 
     from ..audit.records import read_candidates
     from ..audit.records import records as score
-    from ..core.outputs import staged, write_files
+    from ..core.output.folders import staged, write_files
     from ..federated.runs import Run
     from ..federated.updates import read_update
     from ..models import load_model

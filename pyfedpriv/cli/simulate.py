@@ -9,7 +9,8 @@ from ..core.errors import InputError
 from ..defences import parse_defence
 from ..settings import PRESETS, Simulation
 from ..settings.conflicts import refuse_replaced, refuse_unused
-from . import display, options
+from . import options
+from .printing import display
 
 
 @click.command(cls=options.Command, settings=[Simulation()], first="--client --out --rounds --defence --model --train")
@@ -45,7 +46,7 @@ def simulate(
     from ..chips.holdings import read_holding
     from ..chips.masks import read_priors
     from ..core.devices import choose_device
-    from ..core.outputs import staged
+    from ..core.output.folders import staged
     from ..data.images.files import size_text
     from ..defences.dpsgd import privacy_text
     from ..federated import runs, simulation

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from ..core.errors import ComputationError
-from . import display, options
+from . import options
+from .printing import display
 
 
 @click.command()
@@ -21,7 +22,7 @@ from . import display, options
 @options.device
 def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
-    from ..core.outputs import locked, write_together
+    from ..core.output.folders import locked, write_together
     from ..report.curves import curves_png
     from ..sweep import driver, executors, tables
     from ..sweep.jobs import JOBS

@@ -10,7 +10,8 @@ from ..core.errors import InputError
 from ..settings import Fleet
 from ..settings.conflicts import refuse_for_classifiers, refuse_replaced
 from ..settings.interface import Interface
-from . import display, options
+from . import options
+from .printing import display
 
 _SPLITTING = ("clients", "alpha", "validation", "split", "keep", "preset")
 _SEEDED_NOISE = (
@@ -72,7 +73,7 @@ def train(
 
     from ..chips.holdings import read_holding
     from ..core.devices import choose_device
-    from ..core.outputs import json_bytes, staged
+    from ..core.output.folders import json_bytes, staged
     from ..core.update import write_checkpoint
     from ..data.folders import read_labelled
     from ..defences.dpsgd import privacy_text

@@ -13,17 +13,18 @@ from ..audit.observed import Observed
 from ..audit.result import Result
 from ..audit.whole_run import Audit, Place, drowned, rates, whole_run
 from ..core.errors import InputError
-from ..core.outputs import staged, write_files, write_together
+from ..core.output.folders import staged, write_files, write_together
+from ..core.output.written import PRIVATE
 from ..core.references import locate
 from ..core.release import release
 from ..core.seeds import digest
-from ..core.written import PRIVATE
 from ..federated.runs import Run
 from ..report.attack import attack_files
 from ..report.whole_run import headline, shown, whole_run_files
 from ..settings import Attack, Inversion
 from ..settings.interface import names_code
-from . import display, options
+from . import options
+from .printing import display
 
 _UNFINISHED = ".pyfedpriv.unfinished"
 

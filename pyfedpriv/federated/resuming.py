@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from ..core.errors import InputError
-from ..core.outputs import write_whole
+from ..core.output.folders import write_whole
 from ..core.release import UNSTAMPED, release
 from ..core.update import listing, read_checkpoint
 from .loop import Federation

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import InputError
-from ..core.outputs import json_bytes, read_versioned
+from ..core.output.folders import json_bytes, read_versioned
+from ..core.output.written import MANIFEST, TRUTH
 from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
-from ..core.written import MANIFEST, TRUTH
 from ..data.images.files import size_text
 from ..defences import DefenceChain, parse_defence
 from ..defences.user_defined import UserDefined

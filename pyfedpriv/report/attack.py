@@ -13,8 +13,8 @@ from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.unmixer import Unmixed
 from ..audit.records import Records
 from ..audit.result import Result
-from ..core.outputs import json_bytes, staged, write_files
-from ..core.written import PRIVATE
+from ..core.output.folders import json_bytes, staged, write_files
+from ..core.output.written import PRIVATE
 from .figures import drawing, png
 from .page import page
 from .records import records_files

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..chips.holdings import Holding
 from ..core.errors import InputError
-from ..core.outputs import contents, json_bytes, staged, write_files
+from ..core.output.folders import contents, json_bytes, staged, write_files
+from ..core.output.written import PRIVATE, RESULT, cover_name, written
 from ..core.progress import Progress, silent
-from ..core.written import PRIVATE, RESULT, cover_name, written
 from ..data.candidates import Pairs, Priors
 from ..data.images import hints
 from ..data.images.files import read_image

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
 from ..audit.records import Records
-from ..core.outputs import json_bytes
+from ..core.output.folders import json_bytes
 from .figures import drawing, png
 from .templates import data_uri, render
 

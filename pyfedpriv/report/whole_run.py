@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..audit.verdicts import MEANINGS
-from ..core.outputs import json_bytes
+from ..core.output.folders import json_bytes
 from .templates import render
 
 

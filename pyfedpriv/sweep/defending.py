@@ -12,7 +12,7 @@ import torch
 from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import ComputationError, InputError
-from ..core.outputs import check_output, json_bytes, locked, read_versioned, write_together
+from ..core.output.folders import check_output, json_bytes, locked, read_versioned, write_together
 from ..core.progress import Progress, silent
 from ..core.task import Task
 from ..core.update import listing

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import InputError
-from ..core.outputs import write_whole
+from ..core.output.folders import write_whole
 from ..core.plugins import describe
 from ..core.progress import Progress, silent
 from .executors import Executor

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from ..audit import result
 from ..core.errors import InputError
-from ..core.outputs import contents, json_bytes, read_versioned, write_together, write_whole
+from ..core.output.folders import contents, json_bytes, read_versioned, write_together, write_whole
 from ..core.release import UNSTAMPED, release
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from pyfedpriv import Task, Update
+from pyfedpriv.attacks.per_sample.by_rules import ImageGradients
 from pyfedpriv.attacks.records.gradients import gradients_at
-from pyfedpriv.attacks.unmixing.gradients import ImageGradients
 from pyfedpriv.attacks.unmixing.probe import Probe
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch

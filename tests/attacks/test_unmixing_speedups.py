@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from pyfedpriv import ComputationError, Task, Update
+from pyfedpriv.attacks.per_sample import runners
 from pyfedpriv.attacks.records.gradients import gradients_at
-from pyfedpriv.attacks.unmixing import rendering, runners
+from pyfedpriv.attacks.unmixing import rendering
 from pyfedpriv.attacks.unmixing.mixture import Mixture
 from pyfedpriv.attacks.unmixing.probe import Probe, joined
 from pyfedpriv.chips.sem import plain as sem

@@ -12,7 +12,7 @@ from pyfedpriv.attacks.unmixing.unmixer import Unmixer
 from pyfedpriv.audit.verdicts import MOST_DISTANCE
 from pyfedpriv.chips.sem.plain import render
 from pyfedpriv.chips.synthetic import synthetic_priors
-from pyfedpriv.core.outputs import json_bytes
+from pyfedpriv.core.output.folders import json_bytes
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.defences import parse_defence

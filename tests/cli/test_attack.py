@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pyfedpriv.core.outputs import locked
+from pyfedpriv.core.output.folders import locked
 from pyfedpriv.settings import PRESETS, Experiment
 
 SMALL = ("--width", 4, "--depth", 2, "--rounds", 2)

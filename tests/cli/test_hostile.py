@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyfedpriv.core.outputs import write_together
+from pyfedpriv.core.output.folders import write_together
 
 NAMES = ["../x", "<script>", "=1+1"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pyfedpriv
-from pyfedpriv.core.outputs import staged
+from pyfedpriv.core.output.folders import staged
 
 STORED = Path(__file__).parents[1] / "promises" / "format-1"
 ATTACK = "attack --priors=tiles --run=run --out=out --force --method=unmix --batches=3 --replays=0"

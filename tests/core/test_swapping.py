@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from pyfedpriv.core import swapping
-from pyfedpriv.core.outputs import check_output, staged, write_files
+from pyfedpriv.core.output import swapping
+from pyfedpriv.core.output.folders import check_output, staged, write_files
 
 
 def replace_and_stop(steps, number):

@@ -6,7 +6,7 @@ import pytest
 from installations import installation, scratch  # noqa: F401
 from roles import CHUNK, Role
 
-from pyfedpriv.deployment import contributor
+from pyfedpriv.deployment.clients import contributor
 from pyfedpriv.mpc.spdz import program
 from pyfedpriv.mpc.spdz.workspace import free_ports
 

@@ -14,14 +14,14 @@ from pyfedpriv import ComputationError, join_fleet
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.task import Task
 from pyfedpriv.deployment.config import read_deployment
-from pyfedpriv.deployment.coordinator import secure_round
-from pyfedpriv.deployment.course import Course
-from pyfedpriv.deployment.errands import Errand, dismiss
-from pyfedpriv.deployment.lobby import Lobby
+from pyfedpriv.deployment.coordination.coordinator import secure_round
+from pyfedpriv.deployment.coordination.course import Course
+from pyfedpriv.deployment.coordination.errands import Errand, dismiss
+from pyfedpriv.deployment.coordination.lobby import Lobby
+from pyfedpriv.deployment.coordination.openings import Openings
+from pyfedpriv.deployment.coordination.rounds import Rounds
 from pyfedpriv.deployment.network import listen
-from pyfedpriv.deployment.openings import Openings
 from pyfedpriv.deployment.position import Position
-from pyfedpriv.deployment.rounds import Rounds
 from pyfedpriv.deployment.training import build_federation
 from pyfedpriv.mpc.spdz.session import Controller
 from pyfedpriv.settings.protocols import PROTOCOLS
@@ -229,7 +229,7 @@ def test_a_layer_that_one_client_alone_trains_is_not_opened(installation, coordi
     with coordinating(protocol=protocol, model=model) as coordinator:
         course = coordinator.course(1, copy.deepcopy(model))
         with refused("would not withhold just those tensors", monkeypatch), monkeypatch.context() as patch:
-            patch.setattr("pyfedpriv.deployment.rounds.to_withhold", lambda *_: "00")
+            patch.setattr("pyfedpriv.deployment.coordination.rounds.to_withhold", lambda *_: "00")
             coordinator.honestly(course)
         mean = coordinator.honestly(course)
         assert mean.withheld == ["bias"] and not mean.total[:2].any()

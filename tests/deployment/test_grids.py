@@ -11,8 +11,8 @@ from torch import nn
 
 from pyfedpriv import InputError
 from pyfedpriv.core.update import rounded_like
+from pyfedpriv.deployment.clients.contributor import Contributor
 from pyfedpriv.deployment.config import read_deployment
-from pyfedpriv.deployment.contributor import Contributor
 from pyfedpriv.deployment.statements import Start
 from pyfedpriv.mpc.grids import narrowed
 from pyfedpriv.mpc.local import local_mean

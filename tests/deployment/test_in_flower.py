@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from pyfedpriv import ComputationError, InputError, flower_mod, flower_strategy
-from pyfedpriv.deployment.rounds import Rounds
+from pyfedpriv.deployment.coordination.rounds import Rounds
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 pytest.importorskip("flwr", reason="needs the flower extra")

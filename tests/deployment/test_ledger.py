@@ -7,10 +7,10 @@ from torch import nn
 
 from pyfedpriv import InputError
 from pyfedpriv.core.seeds import digest
+from pyfedpriv.deployment.clients.follower import Follower, MistrustError
 from pyfedpriv.deployment.config import read_deployment
-from pyfedpriv.deployment.follower import Follower, MistrustError
-from pyfedpriv.deployment.ledger import Ledger
 from pyfedpriv.deployment.position import Origin, Position, contents_digest
+from pyfedpriv.deployment.servers.ledger import Ledger
 from pyfedpriv.deployment.statements import Refusal, RefusedError, Start, Statement, as_words, from_words
 from pyfedpriv.deployment.training import first_model
 

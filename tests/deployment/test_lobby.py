@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pyfedpriv.deployment.config import COORDINATOR, Address, read_deployment
-from pyfedpriv.deployment.lobby import Lobby
+from pyfedpriv.deployment.coordination.lobby import Lobby
 from pyfedpriv.deployment.messages import MessageSocket
 from pyfedpriv.deployment.network import listen, tls_context
 

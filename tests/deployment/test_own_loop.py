@@ -16,8 +16,8 @@ from torch import nn
 from pyfedpriv import InputError, join_fleet
 from pyfedpriv.core.task import Task
 from pyfedpriv.core.update import rounded_like, snapshot
+from pyfedpriv.deployment.clients.contributor import Contributor
 from pyfedpriv.deployment.config import read_deployment
-from pyfedpriv.deployment.contributor import Contributor
 from pyfedpriv.deployment.messages import packed, unpacked
 from pyfedpriv.federated.averaging import plain_mean
 from pyfedpriv.federated.guidance import combined

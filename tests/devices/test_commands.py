@@ -134,7 +134,8 @@ def test_a_deployment_keeps_to_the_device(on_a_gpu, cli, monkeypatch):
     """The coordinator, and then a client that is sent what it said. The servers between them hold no tensors."""
     for needed in ("pyfedpriv._core", "cryptography"):
         pytest.importorskip(needed, reason=f"a deployment needs {needed}")
-    from pyfedpriv.deployment import coordinator, errands, participant
+    from pyfedpriv.deployment.clients import participant
+    from pyfedpriv.deployment.coordination import coordinator, errands
 
     places = [f"127.0.0.1:{port}" for port in range(7000, 7004)]  # None is opened or called.
     table = {"coordinator": places[0], "servers": places[1:], "clients": [*"abc"], "classes": [*range(12)]}

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from pyfedpriv import read_priors
 from pyfedpriv.deployment.config import read_deployment
-from pyfedpriv.deployment.openings import Openings
+from pyfedpriv.deployment.coordination.openings import Openings
 from pyfedpriv.federated.loop import Federation
 from pyfedpriv.federated.runs import Run
 from pyfedpriv.sweep import executors

@@ -15,7 +15,7 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "opacus",
         "pyfedpriv.cli",
-        *(f"pyfedpriv.deployment.{role}" for role in ("client", "coordinator")),
+        *(f"pyfedpriv.deployment.{role}" for role in ("clients.builtin", "coordination.coordinator")),
     ]
 )
 
@@ -43,7 +43,7 @@ def until(condition, seconds=120):
 
 def _mid_upload(round, act):
     """Act once, when some of the client's input to that round has gone."""
-    from pyfedpriv.deployment.contributor import Contributor
+    from pyfedpriv.deployment.clients.contributor import Contributor
 
     whole, pieces = Contributor.upload, iter(range(1, 1000))
 
@@ -107,7 +107,7 @@ def _play(arguments, log, environment, namespace, faults):
     import torch
 
     from pyfedpriv.cli import main
-    from pyfedpriv.deployment import contributor
+    from pyfedpriv.deployment.clients import contributor
     from pyfedpriv.mpc.spdz import program
 
     program._CHUNK = contributor._PIECE = CHUNK

@@ -14,8 +14,8 @@ from ...defences import parse_defence
 from ...engine.tracing import forked_generators
 from ...shadow.features import as_matrix, some_channels
 from ..inversion.objective import observed_task
-from ..unmixing.gradients import ImageGradients
-from ..unmixing.runners import fastest, trial
+from ..per_sample.by_rules import ImageGradients
+from ..per_sample.runners import fastest, trial
 from .constants import BATCH, BATCH_PIXELS, CHANNELS, FEATURES, MOST_DEVIATIONS, MOST_ENTRIES
 from .views import View, as_trained
 

@@ -5,12 +5,8 @@ BATCH = 10  # Images that go through the model together, about as many as in a c
 CLIENT_BATCHES = (2, 5)  # A simulated client holds 20 to 50 images.
 FOLDS = 4  # Calibration simulates clients from one fold, and unmixes them by a regression on the others.
 LEAST_PRIORS = 2 * FOLDS
-CHANNELS = 32  # Watched of each layer's inputs and outputs, so that time and memory hardly grow with the model's width.
 ENTRIES = 2**14  # Weights that the regression reads. Three times as many gave the same shares.
 WIDE_ENTRIES = 2**17  # Weights to choose those from, against a defence or for single cells.
-
-# How it is run. These change the time and not the result.
-MOST_TOGETHER = 32  # Batches in one pass on a GPU. Not tuned on a card.
 
 # The regression
 RIDGE = 0.03  # Of one row's squared length. It keeps the sampled covariance from being trusted too far.

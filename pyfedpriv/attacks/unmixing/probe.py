@@ -19,9 +19,9 @@ from ...engine.race import Choice
 from ...engine.tracing import forked_generators
 from ...shadow.features import Effects
 from ..inversion.objective import observed_task
+from ..per_sample.by_rules import ImageGradients, sample
+from ..per_sample.runners import Part, Runner, fastest, trial
 from .constants import BATCH, ENTRIES
-from .gradients import ImageGradients, sample
-from .runners import Part, Runner, fastest, trial
 
 
 def joined(parts: list[Effects]) -> Effects:

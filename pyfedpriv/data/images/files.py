@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core import limits
 from ...core.errors import InputError
-from ...core.written import SHEET
+from ...core.output.written import SHEET
 from .decoding import Deep, decoded, opaque
 from .hints import Hints, read_hints, refuse_unread
 from .ranges import folder_range

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...attacks.labels.views import Features
 from ...core.errors import InputError
-from ...core.outputs import json_bytes
+from ...core.output.folders import json_bytes
 from ...core.release import release
 from ...core.update import checkpoint_bytes
 from ...data.folders import read_labelled

@@ -9,7 +9,7 @@ from torch import nn
 
 from ...chips.holdings import read_holding
 from ...core.errors import ComputationError, InputError
-from ...core.outputs import json_bytes
+from ...core.output.folders import json_bytes
 from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import State, checkpoint_bytes

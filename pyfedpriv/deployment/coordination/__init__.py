@@ -1,0 +1,1 @@
+"""What runs on the coordinator's host, which starts rounds and sees only their means."""

@@ -1,0 +1,1 @@
+"""What runs on each of the three servers, around its MP-SPDZ party."""

@@ -1,0 +1,1 @@
+"""Flower: a recorder of federations, and PPFLex as a strategy and a mod. Flower itself is optional."""
