@@ -29,5 +29,5 @@ def bounded(auc: float, positives: int, negatives: int) -> Auc:
 
 def auc_of(members: np.ndarray, scores: np.ndarray) -> Auc:
     """A score that is clearly wrong gives as much away as a right one, and is turned round."""
-    found = bounded(float(roc_auc_score(members, scores)), int(members.sum()), int((~members).sum()))
-    return Auc(1 - found.auc, 1 - found.high, 1 - found.low) if found.high < 0.5 else found
+    auc = bounded(float(roc_auc_score(members, scores)), int(members.sum()), int((~members).sum()))
+    return Auc(1 - auc.auc, 1 - auc.high, 1 - auc.low) if auc.high < 0.5 else auc

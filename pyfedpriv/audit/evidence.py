@@ -15,8 +15,8 @@ from ..defences import parse_defence
 from .verdicts import beyond_gradients, judge
 
 
-def _settles(found: Unmixed | None) -> bool:
-    return found is not None and "present" in judge(found).classes.values()
+def _settles(evidence: Unmixed | None) -> bool:
+    return evidence is not None and "present" in judge(evidence).classes.values()
 
 
 def _by_shadow_rounds_alone(replayer: Replayer, update: Update, progress: Progress) -> Unmixed:
@@ -49,16 +49,18 @@ def gather(
     can_replay = (
         settings.replays != 0 and (task.train or not defence.changes_entries) and not (earlier or defence.trains)
     )
-    informed = task.train or defence.cover or settings.imaging_from or any(own.realistic for own in unmixer.classes)
+    informed = (
+        task.train or defence.cover or settings.imaging_from or any(examples.realistic for examples in unmixer.classes)
+    )
     replayed = replayer.unmix(update, progress) if can_replay and informed else None
     # Gradients do better under noise, and can tell apart the several classes in a mean of clients.
     if replayed and (_settles(replayed) or not (defence.changes_entries or len(update.clients) > 1)):
         return replayed
-    found = unmixer.unmix(update, earlier, fit, progress)
+    by_gradients = unmixer.unmix(update, earlier, fit, progress)
     if defence.cover:
-        found = replace(found, calibrated=against_the_mixture(found.calibrated))
-    if _settles(found) or not can_replay or informed:
-        return found if _settles(found) else replayed or found
+        by_gradients = replace(by_gradients, calibrated=against_the_mixture(by_gradients.calibrated))
+    if _settles(by_gradients) or not can_replay or informed:
+        return by_gradients if _settles(by_gradients) else replayed or by_gradients
     # Tiles stand for real designs, under whose imaging gradients fit only roughly.
-    worth_it = beyond_gradients(found) or ("scale" in unmixer.axes and not found.uphill)
-    return (replayer.unmix(update, progress) if worth_it else None) or found
+    worth_it = beyond_gradients(by_gradients) or ("scale" in unmixer.axes and not by_gradients.uphill)
+    return (replayer.unmix(update, progress) if worth_it else None) or by_gradients

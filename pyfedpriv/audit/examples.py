@@ -41,7 +41,12 @@ def class_files(folder: Path) -> list[Path]:
     """The images in CLASS/ and in CLASS/GROUP/. There are none if the folder is laid out for a segmenter."""
     if image_files(folder) or holds_pairs(folder) or any(map(holds_pairs, subfolders(folder))):
         return []
-    return [path for own in subfolders(folder) for place in (own, *subfolders(own)) for path in image_files(place)]
+    return [
+        path
+        for class_folder in subfolders(folder)
+        for place in (class_folder, *subfolders(class_folder))
+        for path in image_files(place)
+    ]
 
 
 def usual_shape(files: list[Path], size: int | None) -> tuple[int, ...]:
@@ -52,7 +57,7 @@ def usual_shape(files: list[Path], size: int | None) -> tuple[int, ...]:
 
 def _class_numbers(folder: Path, classes: int) -> dict[str, int]:
     """With a folder for each output they count in order, as in `train`. Otherwise their names must be the numbers."""
-    names = [own.name for own in subfolders(folder)]
+    names = [class_folder.name for class_folder in subfolders(folder)]
     names.sort(key=lambda name: (0, int(name), "") if name.isdecimal() else (1, 0, name))
     if len(names) == classes:
         return {name: number for number, name in enumerate(names)}
@@ -69,8 +74,10 @@ def read_classified(folder: Path, files: list[Path], shape: tuple[int, ...], cla
     _require_count(folder, len(files), math.prod(shape))
     numbers, places = _class_numbers(folder, classes), [path.parent.relative_to(folder).parts for path in files]
     read = image_reader(files, read_hints(folder), colour=shape[0] == 3)
-    pictures = (each if each.shape[:2] == shape[1:] else resized(each, shape[1]) for each in map(read, files))
-    images = np.stack([np.atleast_3d(each).transpose(2, 0, 1) for each in pictures])
+    pictures = (
+        picture if picture.shape[:2] == shape[1:] else resized(picture, shape[1]) for picture in map(read, files)
+    )
+    images = np.stack([np.atleast_3d(picture).transpose(2, 0, 1) for picture in pictures])
     groups = [place[1] if place[1:] else None for place in places]
     return Examples([path.stem for path in files], places, groups, images, np.array([numbers[p[0]] for p in places]))
 
@@ -81,22 +88,24 @@ def read_segmented(folder: Path, size: int | tuple[int, ...] | None) -> Examples
     The pieces of an image that is cut to `size` are candidates of their own. Outside subfolders, they form a group.
     """
     inner = [] if (folder / "images").is_dir() else subfolders(folder)
-    places = [own for own in (folder, *inner) if image_files(own) or holds_pairs(own)]
+    places = [place for place in (folder, *inner) if image_files(place) or holds_pairs(place)]
     if not places:
         raise InputError(
             f"{folder} holds no candidates. Give {FORMATS} files: for a segmenter in images/ and masks/, and for a "
             "classifier in a folder for each class."
         )
     side = size if isinstance(size, int) else None
-    parts = numbered_alike([read_holding(own, size, every_piece=True).examples.resized(side) for own in places])
-    require_one_size({own: part.shape for own, part in zip(places, parts, strict=True)})
+    parts = numbered_alike([read_holding(place, size, every_piece=True).examples.resized(side) for place in places])
+    require_one_size({place: part.shape for place, part in zip(places, parts, strict=True)})
     _require_count(folder, sum(map(len, parts)), math.prod(parts[0].shape))
     photographs = [part.photographs for part in parts if isinstance(part, Pairs)]
     if 0 < len(photographs) < len(parts):
         raise InputError(f"Some folders in {folder} hold images with masks, and others only masks. Audit them apart.")
     names = [name for part in parts for name in part.names]
-    folders = [own.relative_to(folder).parts for own, part in zip(places, parts, strict=True) for _ in part.names]
-    groups = [own[0] if own else name.rpartition("#")[0] or None for own, name in zip(folders, names, strict=True)]
+    folders = [place.relative_to(folder).parts for place, part in zip(places, parts, strict=True) for _ in part.names]
+    groups = [
+        parents[0] if parents else name.rpartition("#")[0] or None for parents, name in zip(folders, names, strict=True)
+    ]
     images = np.concatenate(photographs)[:, None] if photographs else None
     return Examples(names, folders, groups, images, np.concatenate([part.pixels for part in parts]))
 

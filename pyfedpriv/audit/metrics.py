@@ -15,8 +15,8 @@ def held_classes(held: list[Held], priors: Priors) -> list[str]:
     """The classes that these clients held: by their folders' names, or else by masks that are among the priors."""
     classes: set[str] = set()
     for client in held:
-        named, own = priors.keys() & client.classes, set(client.fingerprints)
-        classes |= named or {name for name, masks in priors.items() if own.intersection(masks.fingerprints())}
+        named, held_masks = priors.keys() & client.classes, set(client.fingerprints)
+        classes |= named or {name for name, masks in priors.items() if held_masks.intersection(masks.fingerprints())}
     return sorted(classes)
 
 
@@ -54,9 +54,9 @@ def record_metrics(scores: np.ndarray, members: np.ndarray) -> dict[str, Any]:
     """
     held, others = scores[members], np.sort(scores[~members])[::-1]
     auc = bounded(float(roc_auc_score(members, scores)), len(held), len(others))
-    found, intervals = {"auc": auc.auc}, {"auc": [auc.low, auc.high]}
+    figures, intervals = {"auc": auc.auc}, {"auc": [auc.low, auc.high]}
     for name, among in (("1_percent", 100), ("0.1_percent", 1000)):
         hits = int((held > others[allowed := len(others) // among]).sum())
-        found[f"tpr_at_{name}"] = hits / len(held)
+        figures[f"tpr_at_{name}"] = hits / len(held)
         intervals |= {f"tpr_at_{name}": _exact(hits, len(held)), f"fpr_at_{name}": _exact(allowed, len(others))}
-    return found | {"members": len(held), "others": len(others), "intervals": intervals}
+    return figures | {"members": len(held), "others": len(others), "intervals": intervals}

@@ -113,6 +113,6 @@ def attack_observed(
 ) -> Iterator[Result]:
     """Attack updates of one model, which share their simulations, and set each result beside its truth."""
     observer = None
-    for each in observed:
-        observer = observer or Observer(each.task(model, priors), priors, settings, seed=seed, device=device)
-        yield observer.attack(each.update, each.earlier, progress=progress).beside(each.held, priors)
+    for one_update in observed:
+        observer = observer or Observer(one_update.task(model, priors), priors, settings, seed=seed, device=device)
+        yield observer.attack(one_update.update, one_update.earlier, progress=progress).beside(one_update.held, priors)

@@ -173,22 +173,22 @@ class Observer:
         require("earlier", earlier, Iterable, "a list of updates")
         defended, names = parse_defence(update.defence).changes_entries, update.moved(self._task.model)
 
-        def mark(each: Update) -> str:
-            return digest(*(each.sent[name].float().numpy(force=True) for name in names if name in each.sent))
+        def mark(marked: Update) -> str:
+            return digest(*(marked.sent[name].float().numpy(force=True) for name in names if name in marked.sent))
 
         def checked() -> Iterator[Update]:
             seen: set[str] = set()
-            for each in earlier:
-                if parse_defence(self._checked("Each earlier update", each).defence).changes_entries != defended:
+            for previous in earlier:
+                if parse_defence(self._checked("Each earlier update", previous).defence).changes_entries != defended:
                     raise InputError(
-                        f"An earlier update declares the defence {each.defence}, and the update {update.defence}. "
+                        f"An earlier update declares the defence {previous.defence}, and the update {update.defence}. "
                         "Pool rounds under the same defence."
                     )
                 seen = seen or {mark(update)}
-                if (own := mark(each)) in seen:  # Its noise would seem to average out.
+                if (fingerprint := mark(previous)) in seen:  # Its noise would seem to average out.
                     raise InputError("An update is given twice. Give each earlier round once, and not the last.")
-                seen.add(own)
-                yield each
+                seen.add(fingerprint)
+                yield previous
 
         rest = checked()
         first = list(rest if isinstance(earlier, Sequence) else islice(rest, 1))
@@ -202,15 +202,15 @@ class Observer:
 
     def _unmix(self, update: Update, earlier: Iterable[Update], progress: Progress) -> Unmixed:
         rounds, fit = [], None
-        for each in earlier:
+        for previous in earlier:
             fit = fit or self._replayer(update).unmixer.fit(update)
-            rounds.append(self._replayer(each).unmixer.readings(each, fit[0]))
+            rounds.append(self._replayer(previous).unmixer.readings(previous, fit[0]))
         return gather(self._replayer(update), update, rounds, fit, progress)
 
-    def _cells(self, label: str, found: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
+    def _cells(self, label: str, unmixed: Unmixed, updates: Iterable[Update], progress: Progress) -> CellScores:
         rounds: list[np.ndarray] = []
         assert self._latest
-        unmixer, fitted = self._latest.unmixer, None if found.replays else found.fitted
+        unmixer, fitted = self._latest.unmixer, None if unmixed.replays else unmixed.fitted
         for update in updates:
             progress(stage := f"Single cells, round {len(rounds) + 1}", 0, 1)
             fitted = fitted or unmixer.fit(update)[0]
@@ -221,7 +221,7 @@ class Observer:
     @plain_torch()
     def attack(self, update: Update, earlier: Iterable[Update] = (), *, progress: Progress = silent) -> Result:
         """The same client's `earlier` updates add to the evidence on single cells, and average a defence's noise."""
-        settings, unmixed, cells, found = self._settings, None, None, None
+        settings, unmixed, cells, reconstruction = self._settings, None, None, None
         defended = parse_defence(self._checked("update", update).defence).changes_entries
         earlier = self._earlier(update, earlier)
         if parse_defence(update.defence).cover and settings.method == "inversion":
@@ -243,7 +243,7 @@ class Observer:
                 ]
                 per_class = inversion.per_class or max(2, _PRIORS_TO_LOOK_AT // len(self._priors))
                 inversion = dataclasses.replace(inversion, per_class=per_class)
-            found = invert(
+            reconstruction = invert(
                 self._task, update, self._priors, inversion, leading, seed=self._seed, device=self._device,
                 progress=progress,
             )  # fmt: skip
@@ -260,9 +260,9 @@ class Observer:
         imaging, notes = self._imaging if unmixed and unmixed.replays else None, list(self._notes)
         if self._imaging and not imaging:
             notes.append("The fitted imaging was not used, as it serves only replays, and none gave this result.")
-        kinds = {name: own.kind for name, own in self._priors.items()}
+        kinds = {name: examples.kind for name, examples in self._priors.items()}
         result = Result(
-            found, unmixed, cells, used, about, notes=notes, kinds=kinds, checkpoints=update.files,
+            reconstruction, unmixed, cells, used, about, notes=notes, kinds=kinds, checkpoints=update.files,
             imaging=imaging,
         )  # fmt: skip
         require_finite(result.to_dict())

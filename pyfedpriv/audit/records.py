@@ -73,7 +73,7 @@ class Records:
     @property
     def scores(self) -> np.ndarray:
         """One for each of the `names`, higher for a likelier member: its log odds, added up over the updates."""
-        return np.sum([each.scores for each in self.rounds], 0)
+        return np.sum([weighed.scores for weighed in self.rounds], 0)
 
     @property
     def groups(self) -> dict[str, float | None]:
@@ -95,9 +95,16 @@ class Records:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `result.json`. The records are in the order of `names`."""
-        own, scores, groups = self.candidates, self.scores, np.array(self.candidates.groups, object)
-        members = [None] * len(own) if self.members is None else self.members.tolist()
-        rows = zip(own.names, scores.tolist(), map("/".join, own.folders), own.groups, members, strict=True)
+        candidates, scores, groups = self.candidates, self.scores, np.array(self.candidates.groups, object)
+        members = [None] * len(candidates) if self.members is None else self.members.tolist()
+        rows = zip(
+            candidates.names,
+            scores.tolist(),
+            map("/".join, candidates.folders),
+            candidates.groups,
+            members,
+            strict=True,
+        )
         return {
             "format": FORMAT,
             "metrics": self.metrics,
@@ -137,8 +144,8 @@ def read_candidates(
         raise InputError(f"size must be a whole number of pixels, not {size!r}.")
     if files := class_files(folder := Path(folder)):
         sides = usual_shape(files, size if isinstance(size, int) else None)
-        if found := classifier_shape(model, sides, Interface()):
-            return read_classified(folder, files, (found[0], *sides), found[1])
+        if classifier := classifier_shape(model, sides, Interface()):
+            return read_classified(folder, files, (classifier[0], *sides), classifier[1])
     return read_segmented(folder, size)
 
 
@@ -179,7 +186,7 @@ def _doubts(rounds: list[Weighed], about: list[dict[str, Any]]) -> list[str]:
             -amounts.clip(max=0).sum() > _SWAPPED * amounts.clip(min=0).sum()
         ),
         "An update is the mean of several clients, so a high score says that one of them held the image.": any(
-            len(each["clients"]) > 1 for each in about
+            len(entry["clients"]) > 1 for entry in about
         ),
     }
     return [text for text, applies in doubts.items() if applies]
@@ -227,10 +234,14 @@ def records(
             )
             inputs = replayed(task, views, size, seed, progress) if task.train else []
         progress("Scoring updates", len(rounds), len(updates) if isinstance(updates, Sized) else len(rounds) + 1)
-        rounds.append(found := weigh(task, update, views, inputs=inputs, size=size, seed=seed))
+        rounds.append(weighed := weigh(task, update, views, inputs=inputs, size=size, seed=seed))
         about.append(
             {"round": update.round, "clients": list(update.clients), "checkpoints": list(update.files)}
-            | {"defence": update.defence, "optimiser": "adam" if found.adam else "sgd", "explained": found.explained}
+            | {
+                "defence": update.defence,
+                "optimiser": "adam" if weighed.adam else "sgd",
+                "explained": weighed.explained,
+            }
         )
     if not rounds:
         raise InputError("updates is empty. Give at least one, from read_update.")

@@ -76,13 +76,13 @@ class Result:
     @property
     def shares(self) -> dict[str, float]:
         """Each class's estimated part of the client's images. Empty without unmixing."""
-        return {name: found.share for name, found in self.unmixed.estimates.items()} if self.unmixed else {}
+        return {name: estimate.share for name, estimate in self.unmixed.estimates.items()} if self.unmixed else {}
 
     @property
     def scores(self) -> dict[str, np.ndarray]:
         """The Dice score of each prior, by class. Empty without an inversion."""
-        found = self.reconstruction
-        return {name: found.scores[found.classes == name] for name in found.priors} if found else {}
+        inverted = self.reconstruction
+        return {name: inverted.scores[inverted.classes == name] for name in inverted.priors} if inverted else {}
 
     @property
     def members(self) -> np.ndarray:
@@ -98,7 +98,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `result.json`."""
-        found = self.reconstruction
+        inverted = self.reconstruction
         return {
             "format": FORMAT,
             "method": self.settings["method"],
@@ -110,30 +110,30 @@ class Result:
             "warnings": [ONE_LIBRARY] * (not self._has_real_images) + self.notes,
             "classes": {name: self._class(name) for name in self.verdicts},
             "unmixing": self._unmixing(),
-            "threshold": found and float(found.scores.mean()),
+            "threshold": inverted and float(inverted.scores.mean()),
             "metrics": self.metrics,
             "held": self.held,
             "update": self.update,
             "checkpoints": list(self.checkpoints),
             "date": self.date,
-            "engine": found and found.engine,
-            "engines_passed_over": found.passed_over if found else {},
-            "iterations": found and found.iterations,
-            "chosen": found and found.chosen,
+            "engine": inverted and inverted.engine,
+            "engines_passed_over": inverted.passed_over if inverted else {},
+            "iterations": inverted and inverted.iterations,
+            "chosen": inverted and inverted.chosen,
             "settings": self.settings,
             "priors": [
                 {"class": name, "name": cell, "score": float(score)}
-                for name, masks in (found.priors if found else {}).items()
+                for name, masks in (inverted.priors if inverted else {}).items()
                 for cell, score in zip(masks.names, self.scores[name], strict=True)
             ],
             "single_cells": self._single_cells(),
         }
 
     def _class(self, name: str) -> dict[str, Any]:
-        found, estimate = self.reconstruction, self.unmixed and self.unmixed.estimates[name]
+        inverted, estimate = self.reconstruction, self.unmixed and self.unmixed.estimates[name]
         return {
-            "score": found and float(self.scores[name].mean()),
-            "trivial_scores": found and found.trivial(name),
+            "score": inverted and float(self.scores[name].mean()),
+            "trivial_scores": inverted and inverted.trivial(name),
             "share": estimate and estimate.share,
             "verdict": self.verdicts[name],
             "cleared": name in cleared(self.unmixed, self._decision),
@@ -144,41 +144,41 @@ class Result:
             "absent_below": estimate and estimate.absent_below,
             "absent_means": estimate and estimate.absent_means,
             "priors": self.kinds.get(name),
-            "resemblance": found and found.resemblance[name],
+            "resemblance": inverted and inverted.resemblance[name],
         }
 
     def _unmixing(self) -> dict[str, Any] | None:
-        if not (found := self.unmixed):
+        if not (unmixed := self.unmixed):
             return None
-        calibrated = found.calibrated
-        imaging = {} if Items.kind in self.kinds.values() else found.fitted.conditions.values()
+        calibrated = unmixed.calibrated
+        imaging = {} if Items.kind in self.kinds.values() else unmixed.fitted.conditions.values()
         return {
-            "fitted": {"optimiser": "adam" if found.fitted.adam else "sgd", **imaging},
-            "engine": found.engine and found.engine.engine,
-            "engines_passed_over": found.engine.passed_over if found.engine else {},
+            "fitted": {"optimiser": "adam" if unmixed.fitted.adam else "sgd", **imaging},
+            "engine": unmixed.engine and unmixed.engine.engine,
+            "engines_passed_over": unmixed.engine.passed_over if unmixed.engine else {},
             "evidence": {
                 name: {"weight": weight, "misfit": calibrated.ratios[name]}
                 for name, weight in calibrated.weights.items()
             },
-            "objection": objection(found),
+            "objection": objection(unmixed),
             "other": calibrated.other,
-            "residual": found.residual,
-            "steps": found.steps,
-            "distance": found.distance,
-            "defence": found.defence,
-            "rounds": found.rounds,
-            "replays": found.replays,
-            "guessed_recipe": found.recipe,
+            "residual": unmixed.residual,
+            "steps": unmixed.steps,
+            "distance": unmixed.distance,
+            "defence": unmixed.defence,
+            "rounds": unmixed.rounds,
+            "replays": unmixed.replays,
+            "guessed_recipe": unmixed.recipe,
             "microscope": self.imaging and asdict(self.imaging.microscope),
         }
 
     def _single_cells(self) -> dict[str, Any] | None:
-        if not (found := self.cells):
+        if not (cells := self.cells):
             return None
-        ranked = sorted(zip(found.masks.names, found.scores.tolist(), strict=True), key=lambda cell: -cell[1])
+        ranked = sorted(zip(cells.masks.names, cells.scores.tolist(), strict=True), key=lambda cell: -cell[1])
         return {
-            "class": found.label,
-            "rounds": found.rounds,
-            "cell_metrics": cell_metrics(found.scores, self.cell_members),
+            "class": cells.label,
+            "rounds": cells.rounds,
+            "cell_metrics": cell_metrics(cells.scores, self.cell_members),
             "cells": [{"name": name, "weight": weight} for name, weight in ranked],
         }

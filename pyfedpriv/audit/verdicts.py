@@ -47,29 +47,31 @@ def decide(scores: dict[str, np.ndarray], resemblance: dict[str, float], tried: 
     return first, f"The update points to {first}, the closest of these classes."
 
 
-def _mostly_other(found: Unmixed) -> bool:
+def _mostly_other(evidence: Unmixed) -> bool:
     """Whether too much looks like the decoys. Replays give them a part of any real client, so there they must lead."""
-    top = max(estimate.share for estimate in found.calibrated.estimates)
-    return found.calibrated.other > max(MOST_OTHER, top if found.replays else 0)
+    top = max(estimate.share for estimate in evidence.calibrated.estimates)
+    return evidence.calibrated.other > max(MOST_OTHER, top if evidence.replays else 0)
 
 
-def objection(found: Unmixed) -> str | None:
+def objection(evidence: Unmixed) -> str | None:
     """Why no share of this update should be trusted."""
-    if found.uphill:
+    if evidence.uphill:
         return "the update raises the loss, so before and after look swapped, or a difference has the wrong sign"
-    if min(found.calibrated.ratios.values()) > WORST_RATIO:
+    if min(evidence.calibrated.ratios.values()) > WORST_RATIO:
         return "the priors explain the update badly, as it is unlike every round that was simulated on them"
-    if _mostly_other(found):
-        return f"the priors explain the update badly, as {found.calibrated.other:.0%} of it looks like other pictures"
-    if found.distance > MOST_DISTANCE and not found.replays:
-        return f"the weights moved by {found.distance:.0%} of their length, and no such round could be replayed"
+    if _mostly_other(evidence):
+        return (
+            f"the priors explain the update badly, as {evidence.calibrated.other:.0%} of it looks like other pictures"
+        )
+    if evidence.distance > MOST_DISTANCE and not evidence.replays:
+        return f"the weights moved by {evidence.distance:.0%} of their length, and no such round could be replayed"
     return None
 
 
-def beyond_gradients(found: Unmixed) -> bool:
+def beyond_gradients(evidence: Unmixed) -> bool:
     """Whether the training may be why gradients settled nothing, so that replaying it could."""
-    long = found.distance > MOST_DISTANCE or (found.steps or 0) > _LONG_ROUND or found.fitted.adam
-    return not found.uphill and (long or min(found.calibrated.ratios.values()) > WORST_RATIO)
+    long = evidence.distance > MOST_DISTANCE or (evidence.steps or 0) > _LONG_ROUND or evidence.fitted.adam
+    return not evidence.uphill and (long or min(evidence.calibrated.ratios.values()) > WORST_RATIO)
 
 
 def _layer(shares: dict[str, float]) -> str | None:
@@ -79,9 +81,9 @@ def _layer(shares: dict[str, float]) -> str | None:
         for layer in set(_LAYER.findall(name.lower())):
             layers[layer].append(share)
     whole, count = max(1.0, sum(shares.values())), len(shares)
-    for layer, own in layers.items():
-        by_chance = len(own) / count
-        if 1 < len(own) < count and sum(own) / whole > max(_LAYER_SHARE, (1 + by_chance) / 2):
+    for layer, layer_shares in layers.items():
+        by_chance = len(layer_shares) / count
+        if 1 < len(layer_shares) < count and sum(layer_shares) / whole > max(_LAYER_SHARE, (1 + by_chance) / 2):
             return layer
     return None
 
@@ -90,10 +92,10 @@ def _joined(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def judge(found: Unmixed) -> Verdicts:
+def judge(evidence: Unmixed) -> Verdicts:
     """The calibrated verdicts."""
-    estimates = found.estimates
-    if reason := objection(found):
+    estimates = evidence.estimates
+    if reason := objection(evidence):
         return Verdicts(dict.fromkeys(estimates, "undecided"), f"Undecided: {reason}.")
     classes = {
         name: "present" if e.share > e.present_above else "absent" if e.share < e.absent_below else "undecided"
@@ -101,17 +103,17 @@ def judge(found: Unmixed) -> Verdicts:
     }
     ranked = sorted(estimates, key=lambda name: -estimates[name].share)
     present = [f"{name} (share {estimates[name].share:.2f})" for name in ranked if classes[name] == "present"]
-    if parse_defence(found.defence).cover and found.calibrated.listed:
+    if parse_defence(evidence.defence).cover and evidence.calibrated.listed:
         summary = f"{_joined(present)} stands out from the mixture that cover gives." if present else NONE_STANDS_OUT
         return Verdicts(classes, f"In this update, {summary}" if present else summary)
-    if present and found.calibrated.listed:
+    if present and evidence.calibrated.listed:
         return Verdicts(
             classes, f"The update points to {_joined(present)}: the closest of these classes, and a good fit."
         )
     top, layer = estimates[ranked[0]], _layer({name: e.share for name, e in estimates.items()})
     if present:
         classes = dict.fromkeys(estimates, "undecided")
-        doubt = "not clearly" if found.replays else "not"  # Replays tell unlisted classes apart far less well.
+        doubt = "not clearly" if evidence.replays else "not"  # Replays tell unlisted classes apart far less well.
         reason = f"closest to {ranked[0]}, but {doubt} {ranked[0]}, as the update borrows from other classes"
     else:
         reason = (
@@ -141,9 +143,9 @@ def cleared(unmixed: Unmixed | None, verdicts: Verdicts) -> set[str]:
     return {name for name, verdict in verdicts.classes.items() if verdict == "absent"}
 
 
-def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: bool, imaging: bool) -> str:
+def next_step(evidence: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: bool, imaging: bool) -> str:
     """The one thing to do next. The flags say whether the observer had the recipe, real pairs, or the imaging."""
-    covered = found and parse_defence(found.defence).cover
+    covered = evidence and parse_defence(evidence.defence).cover
     if "present" in verdicts.classes.values():
         if covered:
             return "Check that the client trained on its cover alone, and that the cover was made from these priors."
@@ -153,13 +155,13 @@ def next_step(found: Unmixed | None, verdicts: Verdicts, *, recipe: bool, real: 
         )
     if verdicts.summary == NONE_STANDS_OUT:
         return "One audit cannot show that a defence holds. Try it on many updates with 'pyfedpriv defend'."
-    if found is None:
+    if evidence is None:
         return "Run the audit again with --method auto, whose verdicts are calibrated."
-    if found.uphill:
+    if evidence.uphill:
         return "Check which checkpoint is the earlier one, and give that as --before."
-    if found.rounds == 1 and parse_defence(found.defence).random:
+    if evidence.rounds == 1 and parse_defence(evidence.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
-    if (verdicts.nearest and not found.replays) or _mostly_other(found):
+    if (verdicts.nearest and not evidence.replays) or _mostly_other(evidence):
         return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."
     if not recipe:
         return "Give the clients' training function as --train FILE.py:FUNCTION, so that the audit can replay it."

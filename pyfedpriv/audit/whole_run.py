@@ -37,7 +37,7 @@ def _by_sender(places: Iterable[Place]) -> dict[str, list[Place]]:
     rows = defaultdict(list)
     for place in sorted((place for place in places if place.pool == 1), key=lambda place: place.clients):
         rows[place.sender].append(place)
-    return {sender: sorted(own) for sender, own in rows.items()}
+    return {sender: sorted(sent) for sender, sent in rows.items()}
 
 
 def rates(places: Iterable[Place], false_alarms: float) -> tuple[float, float]:
@@ -53,13 +53,13 @@ def _present(audit: Audit) -> list[str]:
 
 def drowned(audits: dict[Place, Audit]) -> list[Place]:
     """The clients whose noise hid every single round. It averages out if their rounds are unmixed together."""
-    found = []
-    for own in _by_sender(audits).values():
-        defences = [parse_defence(audits[place]["unmixing"]["defence"]) for place in own]
-        noisy = all(each.random and each.changes_entries for each in defences) and len(own) > 1
-        if noisy and len({place.clients for place in own}) == 1 and not any(_present(audits[place]) for place in own):
-            found.append(own[-1]._replace(pool=len(own)))
-    return found
+    groups = []
+    for sent in _by_sender(audits).values():
+        defences = [parse_defence(audits[place]["unmixing"]["defence"]) for place in sent]
+        noisy = all(defence.random and defence.changes_entries for defence in defences) and len(sent) > 1
+        if noisy and len({place.clients for place in sent}) == 1 and not any(_present(audits[place]) for place in sent):
+            groups.append(sent[-1]._replace(pool=len(sent)))
+    return groups
 
 
 def pooled(audits: list[Audit], rate: float) -> dict[str, dict[str, Any]]:
@@ -69,17 +69,19 @@ def pooled(audits: list[Audit], rate: float) -> dict[str, dict[str, Any]]:
     precise than one round. It still gains, as chance evens out and there is one test in place of many.
     """
     trusted = [audit for audit in audits if not audit["unmixing"]["objection"]]
-    names, found = list(audits[0]["classes"]), {}
+    names, margins = list(audits[0]["classes"]), {}
     nearer = ndtri(1 - audits[0]["settings"]["false_alarms"] / len(names)) - ndtri(1 - rate / len(names))
     unlisted = sum(bool(audit["nearest"]) for audit in trusted) > sum(bool(_present(audit)) for audit in trusted)
     for name in names:
-        own = [audit["classes"][name] for audit in trusted or audits]
-        share = float(np.mean([entry["share"] for entry in own]))
-        above = float(np.mean([max(e["lowest_threshold"], e["present_above"] - nearer * e["deviation"]) for e in own]))
+        entries = [audit["classes"][name] for audit in trusted or audits]
+        share = float(np.mean([entry["share"] for entry in entries]))
+        above = float(
+            np.mean([max(e["lowest_threshold"], e["present_above"] - nearer * e["deviation"]) for e in entries])
+        )
         absent = all(audit["classes"][name]["verdict"] == "absent" for audit in audits)
         verdict = "present" if trusted and share > above and not unlisted else "absent" if absent else "undecided"
-        found[name] = {"share": share, "present_above": above, "verdict": verdict}
-    return found
+        margins[name] = {"share": share, "present_above": above, "verdict": verdict}
+    return margins
 
 
 def _brief(audit: Audit) -> dict[str, dict[str, Any]]:
@@ -96,18 +98,18 @@ def _row(sender: str, places: list[Place], audits: dict[Place, Audit], rate: flo
         {"round": place.round, "folder": place.folder, "classes": _brief(audit), "margin": _margin(audit["classes"])}
         for place, audit in zip(places, map(audits.__getitem__, places), strict=True)
     ]
-    together, own = places[-1]._replace(pool=len(places)), [audits[place] for place in places]
+    together, of_sender = places[-1]._replace(pool=len(places)), [audits[place] for place in places]
     both: dict[str, Any] | None = None
     if together in audits:
         both = {"folder": together.folder, "classes": _brief(audits[together])}
     elif len(places) > 1:
-        both = {"folder": None, "classes": pooled(own, rate)}
-    present = {name for each in [*rounds, *filter(None, [both])] for name in _present(each)}
+        both = {"folder": None, "classes": pooled(of_sender, rate)}
+    present = {name for entry in [*rounds, *filter(None, [both])] for name in _present(entry)}
     return {
         "name": sender,
         "clients": sorted({client for place in places for client in place.clients}),
         "present": sorted(present),
-        "held": own[-1]["held"],
+        "held": of_sender[-1]["held"],
         "rounds": rounds,
         "pooled": both,
     }
@@ -116,8 +118,8 @@ def _row(sender: str, places: list[Place], audits: dict[Place, Audit], rate: flo
 def _summary(rows: list[dict[str, Any]]) -> str:
     if not (leaking := [row for row in rows if row["present"]]):
         return "No class was called present in any update. That is no sign of safety."
-    worst = max(leaking, key=lambda row: np.mean([each["margin"] for each in row["rounds"]]))
-    clearest = max(worst["rounds"], key=lambda each: each["margin"])
+    worst = max(leaking, key=lambda row: np.mean([entry["margin"] for entry in row["rounds"]]))
+    clearest = max(worst["rounds"], key=lambda entry: entry["margin"])
     who = "The clients' mean" if worst["name"] == "mean" else f"Client {worst['clients'][0]}"
     when = f"most clearly in round {clearest['round']}" if clearest["margin"] else "once its rounds are pooled"
     return f"{who} leaks{' most' * (len(leaking) > 1)}: {' and '.join(worst['present'])}, {when}."
@@ -125,15 +127,20 @@ def _summary(rows: list[dict[str, Any]]) -> str:
 
 def whole_run(audits: dict[Place, Audit], false_alarms: float) -> dict[str, Any]:
     """The run's own `result.json`. A class is present if it is so anywhere, and absent or cleared if everywhere."""
-    (each, rate), first = rates(audits, false_alarms), next(iter(audits.values()))
-    rows = [_row(sender, own, audits, rate) for sender, own in _by_sender(audits).items()]
+    (rate_per_audit, rate), first = rates(audits, false_alarms), next(iter(audits.values()))
+    rows = [_row(sender, sent, audits, rate) for sender, sent in _by_sender(audits).items()]
 
     def overall(name: str) -> dict[str, Any]:
-        own = [audit["classes"][name] for audit in audits.values()]
-        present, absent = any(name in row["present"] for row in rows), all(e["verdict"] == "absent" for e in own)
+        entries = [audit["classes"][name] for audit in audits.values()]
+        present, absent = any(name in row["present"] for row in rows), all(e["verdict"] == "absent" for e in entries)
         verdict = "present" if present else "absent" if absent else "undecided"
-        cleared = not present and all(entry["cleared"] for entry in own)
-        return {"score": None, "share": max(entry["share"] for entry in own), "verdict": verdict, "cleared": cleared}
+        cleared = not present and all(entry["cleared"] for entry in entries)
+        return {
+            "score": None,
+            "share": max(entry["share"] for entry in entries),
+            "verdict": verdict,
+            "cleared": cleared,
+        }
 
     return {
         "format": FORMAT,
@@ -145,7 +152,7 @@ def whole_run(audits: dict[Place, Audit], false_alarms: float) -> dict[str, Any]
         "metrics": None,
         "clients": rows,
         "audits": [place.folder for place in audits],
-        "false_alarms": {"page": false_alarms, "update": each, "pooled": rate},
+        "false_alarms": {"page": false_alarms, "update": rate_per_audit, "pooled": rate},
         "date": datetime.date.today().isoformat(),
         "settings": first["settings"] | {"false_alarms": false_alarms},
     }

@@ -29,5 +29,7 @@ def read_holding(folder: Path, size: int | tuple[int, ...] | None = None, *, eve
 def labelled_alike(holdings: Sequence[Holding], priors: Priors) -> tuple[list[Holding], Priors]:
     """The same clients and priors, with one label for each colour among them all."""
     groups = numbered_alike([*priors.values(), *(holding.examples for holding in holdings)])
-    held = [replace(holding, examples=own) for holding, own in zip(holdings, groups[len(priors) :], strict=True)]
+    held = [
+        replace(holding, examples=examples) for holding, examples in zip(holdings, groups[len(priors) :], strict=True)
+    ]
     return held, dict(zip(priors, groups, strict=False))

@@ -73,18 +73,24 @@ def read_priors(folder: str | Path, size: int | tuple[int, ...] | None = None) -
             f"{folder} holds {len(classes)} classes, past the limit of {limits.PRIOR_CLASSES}. Keep fewer."
         )
     real, priors = list(filter(holds_pairs, classes)), {}
-    drawn = [own for own in classes if own not in real]
-    for own, paths in zip(drawn, _listed(folder, drawn) if drawn else [], strict=True):
-        masks = _read(own, paths)
+    drawn = [class_folder for class_folder in classes if class_folder not in real]
+    for place, paths in zip(drawn, _listed(folder, drawn) if drawn else [], strict=True):
+        masks = _read(place, paths)
         if blank := [path for path, mask in zip(paths, masks.pixels, strict=True) if mask.max() < 1]:
             raise InputError(f"The prior {blank[0]} is blank, so it has no Dice score. Remove it.")
-        priors[own] = masks
+        priors[place] = masks
     piece = tuple(np.resize(sides, 2).tolist()) if size else next((masks.shape for masks in priors.values()), None)
-    for own, pairs in zip(real, read_pairs(real, piece) if real else [], strict=True):
+    for place, pairs in zip(real, read_pairs(real, piece) if real else [], strict=True):
         if pairs.pixels.max() < 1:
-            raise InputError(f"The masks in {own} are all blank. Mark the foreground in white.")
-        priors[own] = pairs
-    return dict(zip((own.name for own in classes), numbered_alike([priors[own] for own in classes]), strict=True))
+            raise InputError(f"The masks in {place} are all blank. Mark the foreground in white.")
+        priors[place] = pairs
+    return dict(
+        zip(
+            (class_folder.name for class_folder in classes),
+            numbered_alike([priors[class_folder] for class_folder in classes]),
+            strict=True,
+        )
+    )
 
 
 def file_name(cell: str) -> str:

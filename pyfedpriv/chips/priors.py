@@ -72,10 +72,10 @@ def add_priors(
     with staged(folder, adding=True) as stage:
         for label in subfolders(folder):
             kept = next((path for path in image_files(label) if path not in new), None)
-            if kept is not None and (found := image_shape(kept)) != shape:
+            if kept is not None and (kept_shape := image_shape(kept)) != shape:
                 raise InputError(
-                    f"{kept} is {size_text(found)} pixels and the new masks are {size_text(shape)}. "
-                    f"Priors share one size: give --size {size_text(found)}, or another --out."
+                    f"{kept} is {size_text(kept_shape)} pixels and the new masks are {size_text(shape)}. "
+                    f"Priors share one size: give --size {size_text(kept_shape)}, or another --out."
                 )
         for name, masks in priors.items():
             old = image_files(folder / name) if (folder / name).is_dir() else []

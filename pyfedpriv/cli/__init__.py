@@ -31,7 +31,7 @@ class _BadInput(click.ClickException):
 @contextmanager
 def _tidy_on_signals() -> Iterator[None]:
     """`kill` and a closed terminal act as Ctrl-C does, so that no partial output, key or share is left behind."""
-    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, signal.default_int_handler)

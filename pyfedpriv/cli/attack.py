@@ -117,7 +117,7 @@ def attack(
     check_gate(fail_if_present, priors)
     common: dict[str, Any] = {"seed": seed, "device": choose_device(device)}
     chosen = {"preset": preset, "model": model}
-    clients = sorted({each for each in client or [0] if isinstance(each, int)})
+    clients = sorted({choice for choice in client or [0] if isinstance(choice, int)})
     interface, defence = settings.simulation.interface, values.get("defence")
     if run or before:
         priors = {name: masks.resized(size) for name, masks in priors.items()}
@@ -129,8 +129,8 @@ def attack(
             return from_run(run, module, priors, interface, first, place.round, place.pool, participant, defence)
 
         places = chosen_places(Run(run), client or [0], round, pool)
-        each = for_each_update(settings.attack_alone(), values, places)
-        job: Any = partial(attack_observed, model=module, priors=priors, settings=each, **common)
+        update_settings = for_each_update(settings.attack_alone(), values, places)
+        job: Any = partial(attack_observed, model=module, priors=priors, settings=update_settings, **common)
         return gate(fail_if_present, [audit_run(places, read, job, settings.unmixing.false_alarms, out, force, chosen)])
     if isinstance(round, str):
         raise InputError("--round all reads a run folder. Give --run, from `simulate --keep N`.")
@@ -191,8 +191,10 @@ def _publish(job: Callable[..., Iterator["Result"]], out: Path, force: bool, cho
 
     with staged(out, marker="result.json", force=force) as stage:
         with display.showing_progress() as progress:
-            results = [dataclasses.replace(each, settings=each.settings | chosen) for each in job(progress=progress)]
-        folders = [f"client-{each.update['clients'][0]}" if len(results) > 1 else "" for each in results]
+            results = [
+                dataclasses.replace(result, settings=result.settings | chosen) for result in job(progress=progress)
+            ]
+        folders = [f"client-{result.update['clients'][0]}" if len(results) > 1 else "" for result in results]
         for folder, result in zip(folders, results, strict=True):
             write_files(stage / folder, attack_files(result, options.command_line()))
     for folder, result in zip(folders, results, strict=True):

@@ -76,8 +76,10 @@ def cells(
 
     outline = parse_layer(boundary) if boundary is not None else None
     if not layers:
-        found, count = list_layers(layouts, design, display.warn)
-        display.table(["layer", "cells", "shapes"], [(layers_text([layer]), *own) for layer, own in found.items()])
+        listed, count = list_layers(layouts, design, display.warn)
+        display.table(
+            ["layer", "cells", "shapes"], [(layers_text([layer]), *figures) for layer, figures in listed.items()]
+        )
         display.note(f"{count} cells. Draw some layers with --layer CLASS=LAYER/DATATYPE --out DIR.")
         return
     request = Request(parse_classes(layers), size, design, outline, select, limit, nm_per_pixel, seed)
@@ -90,7 +92,7 @@ def cells(
     click.echo(drawing.summary)
     display.table(
         ["class", drawing.kind, "dropped as empty", "dropped as identical"],
-        [(name, len(own.masks), own.empty, own.identical) for name, own in drawing.drawn.items()],
+        [(name, len(masks.masks), masks.empty, masks.identical) for name, masks in drawing.drawn.items()],
     )
     first = next(iter(drawing.priors.values()))
     click.echo(f"Wrote {len(first)} tiles for each class to {out}" if nm_per_pixel and not design else f"Wrote {out}")

@@ -31,13 +31,17 @@ def certificates(config: Path, names: tuple[str, ...], force: bool) -> None:
 
     deployment = read_deployment(config)
     wanted = [deployment.credentials(name) for name in dict.fromkeys(names or deployment.names())]
-    if not force and (taken := [path for own in wanted for path in (own.key, own.certificate) if path.exists()]):
+    if not force and (
+        taken := [
+            path for credentials in wanted for path in (credentials.key, credentials.certificate) if path.exists()
+        ]
+    ):
         raise InputError(f"{taken[0]} exists. Name only the members that have none, or give --force to replace it.")
     if deployment.certificates.is_file():
         raise InputError(f"{deployment.certificates} is a file. Set certificates to a folder.")
-    for own in wanted:
-        own.create(deployment.common_name(own.name))
-        click.echo(f"{own.certificate}  SHA-256 {own.fingerprint()}")
+    for member in wanted:
+        member.create(deployment.common_name(member.name))
+        click.echo(f"{member.certificate}  SHA-256 {member.fingerprint()}")
     if not names:
         display.warn("Whoever holds all these keys can read every update. That is fine only for a trial.")
 

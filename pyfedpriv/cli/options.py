@@ -126,16 +126,16 @@ def _options(defaults: Settings) -> Iterator[tuple[str, click.Option]]:
             yield from _options(default)
             continue
         kind, rules, name = value_type(field), field.metadata, flag(field.name)
-        own: dict[str, Any] = {"default": None}
+        options: dict[str, Any] = {"default": None}
         text = rules["help"]
         if field.name == "defence":
-            own, text = {"multiple": True, "callback": _defence}, f"{text} Choose from {CHOICES}."
+            options, text = {"multiple": True, "callback": _defence}, f"{text} Choose from {CHOICES}."
         option = click.Option(
             [f"{name}/--no-{name[2:]}"] if kind is bool else [*spellings(field.name), field.name],
             type=(_ChoiceOrClass if rules["or_users"] else click.Choice)(rules["choices"], case_sensitive=False)
             if rules["choices"]
             else kind,
-            **own,
+            **options,
             metavar=rules["metavar"],
             help=text + ("" if default is None else f"  [default: {default}]"),
         )
@@ -151,12 +151,14 @@ class Command(click.Command):
 
     def __init__(self, settings: list[Settings], first: str, without: Collection[str] = (), **others: Any) -> None:
         super().__init__(**others)
-        titled = [(title, each) for group in settings for title, each in _options(group) if each.name not in without]
+        titled = [
+            (title, option) for group in settings for title, option in _options(group) if option.name not in without
+        ]
         self.params += [option for _, option in titled]
         self._first, self._titles = first.split(), {option.opts[0]: title for title, option in titled}
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = {each.opts[0]: row for each in self.get_params(ctx) if (row := each.get_help_record(ctx))}
+        rows = {option.opts[0]: row for option in self.get_params(ctx) if (row := option.get_help_record(ctx))}
         groups = {"Start here": [rows.pop(name) for name in self._first], "More options": []}
         for name, row in rows.items():
             groups.setdefault(self._titles.get(name, "More options"), []).append(row)
@@ -180,5 +182,5 @@ def command_line() -> str:
         if isinstance(value, bool):
             words.append(flag if value else option.secondary_opts[0])
         else:
-            words += [word for each in (value if isinstance(value, tuple) else [value]) for word in (flag, str(each))]
+            words += [word for part in (value if isinstance(value, tuple) else [value]) for word in (flag, str(part))]
     return shlex.join([*words, "--out", "repeated"])

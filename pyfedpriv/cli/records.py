@@ -103,7 +103,7 @@ def records(
     click.echo(f"{headline(data)}.")
     for title, text in findings(data["metrics"]).items() if data["metrics"] else ():
         click.echo(f"{title}: {text}")
-    first = sorted(data["records"], key=lambda each: -each["score"])[:_SHOWN]
+    first = sorted(data["records"], key=lambda record: -record["score"])[:_SHOWN]
     display.table(["most exposed", "score"], [[Path(e["folder"], e["name"]), f"{e['score']:.1f}"] for e in first])
     if groups := list(result.groups.items())[:_SHOWN]:
         display.table(["group", "share"], [[name, share_text(share)] for name, share in groups])

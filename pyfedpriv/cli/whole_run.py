@@ -35,7 +35,7 @@ def chosen_places(run: Run, clients: Collection[int | str], round: int | str | N
         raise InputError("--pool is for single clients. Leave it out: --round all pools each client's rounds.")
     kept, numbers = run.kept(), [client for client in clients if isinstance(client, int)]
     last = run.last_round if round is None else round
-    places = [Place(*each) for each in kept if last in ("all", each[0])]
+    places = [Place(*pair) for pair in kept if last in ("all", pair[0])]
     for client in numbers if places else [0]:
         if not any(client in place.clients for place in places):
             run.rounds(client, last if isinstance(last, int) else None)  # It says what the run has instead.
@@ -86,7 +86,7 @@ def audit_run(
         left = [place for place in wanted if not (waiting / place.folder / "result.json").exists()]
         if len(left) < len(wanted):
             display.note(f"Resuming: {len(wanted) - len(left)} of {len(wanted)} updates were audited earlier.")
-        results = attack(each for place in left for each in read(place))
+        results = attack(observed for place in left for observed in read(place))
         for done, place in enumerate(left, len(wanted) - len(left)):
             progress("Auditing updates", done, len(wanted))
             result = next(results)
@@ -100,9 +100,9 @@ def audit_run(
         audit(drowned(audits))
         progress("Auditing updates", len(places), len(places))
         shutil.copytree(waiting, stage, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
-        write_files(stage, whole_run_files(found := whole_run(audits, false_alarms), command))
+        write_files(stage, whole_run_files(summary := whole_run(audits, false_alarms), command))
     shutil.rmtree(out / _UNFINISHED)
-    click.echo(f"{headline(found)}. {found['summary']}")
+    click.echo(f"{headline(summary)}. {summary['summary']}")
     display.table(
         ["updates of", "present", "in rounds", "pooled"],
         [
@@ -112,11 +112,11 @@ def audit_run(
                 f"{sum(bool(shown(cell)) for cell in row['rounds'])} of {len(row['rounds'])}",
                 ", ".join(shown(row["pooled"])),
             ]
-            for row in found["clients"]
+            for row in summary["clients"]
         ],
     )
-    display.warn(*found["warnings"])
+    display.warn(*summary["warnings"])
     click.echo(f"Wrote report.html and result.json to {out}, and a report for each update in its folders")
     if any(out.glob(f"*/*/{PRIVATE}")):
         click.echo(f"Pictures that come from your data are in their {PRIVATE}/. Leave those out of what you forward.")
-    return found
+    return summary

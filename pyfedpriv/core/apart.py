@@ -15,8 +15,8 @@ from .plugins import blaming
 def copied(model: nn.Module, share_weights: bool = False) -> nn.Module:
     """A deep copy, even if weight_norm, pruning or kept activations left results of autograd, which torch refuses."""
     values = tree_leaves([list(vars(module).values()) for module in model.modules()])
-    results = {id(each): each.detach().clone() for each in values if isinstance(each, Tensor) and not each.is_leaf}
-    results |= {id(each): each for each in model.parameters() if share_weights}
+    results = {id(value): value.detach().clone() for value in values if isinstance(value, Tensor) and not value.is_leaf}
+    results |= {id(parameter): parameter for parameter in model.parameters() if share_weights}
     with blaming("The model must be one that copy.deepcopy can copy"):
         return copy.deepcopy(model, results)
 

@@ -69,7 +69,7 @@ def check_classifier(task: Task, classes: int) -> None:
         with torch.no_grad(), torch_stream(0, "check"):
             logits = dataclasses.replace(task, model=model).logits(torch.rand(shape, device=parameters[0].device))
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < classes:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            described = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise InputError(
-                f"For images of shape {shape} the model returns {found}. It must return {(2, classes)} logits."
+                f"For images of shape {shape} the model returns {described}. It must return {(2, classes)} logits."
             )

@@ -146,10 +146,10 @@ class Candidates:
 
     def sources(self) -> list[str]:
         """The image or design that each was cut from. Pieces of a class's only design count as separate sources."""
-        found = [match[1] if (match := _PIECE.fullmatch(name)) else None for name in self.names]
-        if len(set(found)) == 1 and not self.real:
+        sources = [match[1] if (match := _PIECE.fullmatch(name)) else None for name in self.names]
+        if len(set(sources)) == 1 and not self.real:
             return self.fingerprints()
-        return [source or own for source, own in zip(found, self.fingerprints(), strict=True)]
+        return [source or fingerprint for source, fingerprint in zip(sources, self.fingerprints(), strict=True)]
 
     @property
     def most_parts(self) -> int:
@@ -161,7 +161,7 @@ class Candidates:
         first = {digest(seed, purpose, *(part[i] for part in self.arrays())): i for i in reversed(range(len(self)))}
         return self[[first[key] for key in sorted(first)]]
 
-    def dealt(self, parts: int, seed: int, purpose: str) -> list[Self]:
+    def group_k_fold(self, parts: int, seed: int, purpose: str) -> list[Self]:
         """Parts that share no source, with nearly equal numbers of sources, the smaller ones first."""
         shuffled = self.shuffled(seed, purpose)
         sources = shuffled.sources()
@@ -233,7 +233,11 @@ def bent(mask: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 
 
 def require_priors(priors: object) -> None:
-    if not isinstance(priors, Mapping) or not priors or not all(isinstance(own, Candidates) for own in priors.values()):
+    if (
+        not isinstance(priors, Mapping)
+        or not priors
+        or not all(isinstance(examples, Candidates) for examples in priors.values())
+    ):
         raise InputError("priors must hold masks by class. Read their folder, or a Dataset for each, with read_priors.")
 
 
@@ -245,25 +249,25 @@ def highest_label(groups: Iterable[Candidates]) -> int:
 def numbered_alike(groups: Sequence[Candidates]) -> list[Candidates]:
     """Folders that share a colour are numbered as one, since one of them may lack a colour that the others have."""
     families: list[set[float]] = []
-    for own in groups:
-        kin = [family for family in families if family & set(own.numbered[1:])]
-        families = [family for family in families if family not in kin] + [set(own.numbered[1:]).union(*kin)]
+    for examples in groups:
+        kin = [family for family in families if family & set(examples.numbered[1:])]
+        families = [family for family in families if family not in kin] + [set(examples.numbered[1:]).union(*kin)]
 
-    def renumbered(own: Candidates) -> Candidates:
-        family = next((family for family in families if family & set(own.numbered[1:])), None)
+    def renumbered(group: Candidates) -> Candidates:
+        family = next((family for family in families if family & set(group.numbered[1:])), None)
         if family is None:
-            return own
+            return group
         marks = [value for value in in_order({*family, 0}) if value in family]
         if len(marks) > limits.LABELS:
             raise InputError(
                 f"The folders' masks have {len(marks)} colours together, past the limit of {limits.LABELS}. Join some "
                 "in a pixels.toml above the folders."
             )
-        labels = [marks.index(value) + 1 if value in family else 0 for value in own.numbered]
+        labels = [marks.index(value) + 1 if value in family else 0 for value in group.numbered]
         if labels == list(range(len(labels))):
-            return own
-        pixels = np.array([*labels, IGNORED], np.int8)[own.pixels.astype(np.int8)]
-        return dataclasses.replace(own, pixels=pixels, numbered=(0, *marks))
+            return group
+        pixels = np.array([*labels, IGNORED], np.int8)[group.pixels.astype(np.int8)]
+        return dataclasses.replace(group, pixels=pixels, numbered=(0, *marks))
 
     return list(map(renumbered, groups))
 
@@ -271,5 +275,5 @@ def numbered_alike(groups: Sequence[Candidates]) -> list[Candidates]:
 def rendered_twins(classes: Iterable[Candidates]) -> dict[int, Masks]:
     """Where only some classes have real images: for the place of each such class, its masks alone."""
     classes = list(classes)
-    twins = {index: Masks(own.names, own.pixels) for index, own in enumerate(classes) if own.real}
+    twins = {index: Masks(examples.names, examples.pixels) for index, examples in enumerate(classes) if examples.real}
     return twins if len(twins) < len(classes) else {}

@@ -27,10 +27,10 @@ def _nearby(root: Path, depth: int = 2) -> list[Path]:
 
 
 def _find(root: Path, names: tuple[str, ...]) -> Path | None:
-    found = [path for folder in _nearby(root) for path in subfolders(folder) if path.name.lower() in names]
-    if not found:
+    nearby = [path for folder in _nearby(root) for path in subfolders(folder) if path.name.lower() in names]
+    if not nearby:
         return None
-    path = min(found, key=lambda path: names.index(path.name.lower()))
+    path = min(nearby, key=lambda path: names.index(path.name.lower()))
     return path / "Images" if subfolders(path) == [path / "Images"] else path
 
 

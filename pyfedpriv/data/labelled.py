@@ -36,9 +36,11 @@ class Split:
         """The rest, and that share of each class's tracks. A track's frames are near copies, so they stay together."""
         held_out = np.zeros(len(self), bool)
         for label in np.unique(self.labels).tolist():
-            own = self.labels == label
-            tracks = stream(0, "held out", label).permutation(np.unique(self.tracks[own]))
-            held_out |= own & np.isin(self.tracks, tracks[: min(max(1, round(share * len(tracks))), len(tracks) - 1)])
+            of_label = self.labels == label
+            tracks = stream(0, "held out", label).permutation(np.unique(self.tracks[of_label]))
+            held_out |= of_label & np.isin(
+                self.tracks, tracks[: min(max(1, round(share * len(tracks))), len(tracks) - 1)]
+            )
         if not held_out.any():
             raise InputError("No class has two images or tracks, so none can be held out for scoring. Add more images.")
         return self[~held_out], self[held_out]
@@ -99,8 +101,8 @@ def labelled(source: Path, splits: Sequence[Split], classes: Sequence[str] = ())
             f"{source} has test images of the class {unknown[0]}, but none to train on. Add or remove them."
         )
     train, *test = (
-        dataclasses.replace(split, labels=np.array([number[name] for name in own], np.int64))
-        for split, own in zip(splits, names, strict=True)
+        dataclasses.replace(split, labels=np.array([number[name] for name in split_names], np.int64))
+        for split, split_names in zip(splits, names, strict=True)
     )
     return Labelled(tuple(classes), train, test[0] if test else None)
 

@@ -20,7 +20,7 @@ def dirichlet_partition(
     """
     check_partition(len(labels), clients)
     stock = [generator.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
-    left, parts = np.array([len(own) for own in stock]), []
+    left, parts = np.array([len(samples) for samples in stock]), []
     for client in range(clients):
         size = (len(labels) + client) // clients
         mix, counts = np.zeros(len(stock)), np.zeros(len(stock), int)
@@ -31,7 +31,9 @@ def dirichlet_partition(
                 mix[available] = generator.dirichlet(np.full(available.sum(), alpha))
             counts = np.minimum(counts + generator.multinomial(size - counts.sum(), mix / mix.sum()), left)
         left -= counts
-        parts.append(np.concatenate([own[n : n + count] for own, n, count in zip(stock, left, counts, strict=True)]))
+        parts.append(
+            np.concatenate([supply[n : n + count] for supply, n, count in zip(stock, left, counts, strict=True)])
+        )
     return parts
 
 
@@ -46,7 +48,7 @@ def authors_partition(
     """
     check_partition(len(labels), clients)
     stock = [generator.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
-    left, parts = np.array([len(own) for own in stock]), []
+    left, parts = np.array([len(supply) for supply in stock]), []
     for _ in range(clients):
         available, share = left > 0, np.ones(len(stock))
         while True:
@@ -59,7 +61,9 @@ def authors_partition(
             share = generator.random(len(stock))
         counts[left.argmax()] += not counts.any()
         left -= counts
-        parts.append(np.concatenate([own[n : n + count] for own, n, count in zip(stock, left, counts, strict=True)]))
+        parts.append(
+            np.concatenate([supply[n : n + count] for supply, n, count in zip(stock, left, counts, strict=True)])
+        )
     return parts
 
 
@@ -68,20 +72,27 @@ def thinned(parts: list[np.ndarray], share: float, generator: np.random.Generato
     return [generator.permutation(part)[: max(1, round(share * len(part)))] for part in parts]
 
 
-def check_few_classes(classes: int, each: int | None) -> None:
-    if (each or 0) > classes:
-        raise InputError(f"classes_per_client is {each}, but the data has only {classes} classes. Lower it.")
+def check_few_classes(classes: int, classes_per_client: int | None) -> None:
+    if (classes_per_client or 0) > classes:
+        raise InputError(
+            f"classes_per_client is {classes_per_client}, but the data has only {classes} classes. Lower it."
+        )
 
 
 def few_classes(
-    labels: np.ndarray, clients: int, each: int | None, samples: int, alpha: float, generator: np.random.Generator
+    labels: np.ndarray,
+    clients: int,
+    classes_per_client: int | None,
+    samples: int,
+    alpha: float,
+    generator: np.random.Generator,
 ) -> list[np.ndarray]:
-    """Clients with `each` classes (or 1 to 4) in Dirichlet proportions. They may share samples, and repeat them."""
+    """Clients with so many classes (or 1 to 4) in Dirichlet proportions. They may share samples, and repeat them."""
     stock = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-    check_few_classes(len(stock), each)
+    check_few_classes(len(stock), classes_per_client)
     parts = []
     for _ in range(clients):
-        held = generator.permutation(len(stock))[: each or generator.integers(1, 5)][:samples]
+        held = generator.permutation(len(stock))[: classes_per_client or generator.integers(1, 5)][:samples]
         counts = 1 + generator.multinomial(samples - len(held), generator.dirichlet(np.full(len(held), alpha)))
         drawn = [np.resize(generator.permutation(stock[label]), n) for label, n in zip(held, counts, strict=True)]
         parts.append(np.concatenate(drawn))

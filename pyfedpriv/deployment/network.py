@@ -11,27 +11,29 @@ from ..mpc.spdz.session import Route
 from .config import SERVERS, Address, Deployment
 
 
-def tls_context(own: Credentials, trusted: Iterable[Credentials], *, server: bool) -> ssl.SSLContext:
+def tls_context(credentials: Credentials, trusted: Iterable[Credentials], *, server: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     context.set_ciphers("ECDHE+AES128+AESGCM:ECDHE+AESGCM")  # For TLS 1.2, which MP-SPDZ speaks.
     context.load_verify_locations(cadata=b"".join(other.der() for other in trusted))
-    own.read()
+    credentials.read()
     try:
-        context.load_cert_chain(own.certificate, own.key, password="")
+        context.load_cert_chain(credentials.certificate, credentials.key, password="")
     except OSError as error:
-        cause = f"is not the key of {own.certificate}" if own.key.exists() else "does not exist"
-        raise InputError(f"{own.key} {cause}. Make both on this host, with `pyfedpriv mpc certificates`.") from error
+        cause = f"is not the key of {credentials.certificate}" if credentials.key.exists() else "does not exist"
+        raise InputError(
+            f"{credentials.key} {cause}. Make both on this host, with `pyfedpriv mpc certificates`."
+        ) from error
     return context
 
 
 def holders(members: Iterable[Credentials]) -> dict[bytes, str]:
     """Who is who, by certificate."""
-    found: dict[bytes, str] = {}
+    names_by_certificate: dict[bytes, str] = {}
     for member in members:
-        if (other := found.setdefault(member.der(), member.name)) != member.name:
+        if (other := names_by_certificate.setdefault(member.der(), member.name)) != member.name:
             raise InputError(f"{member.certificate} is also {other}'s certificate. Each member needs its own.")
-    return found
+    return names_by_certificate
 
 
 def explain(error: BaseException) -> str:
@@ -76,4 +78,8 @@ def dial_server(deployment: Deployment, number: int) -> socket.socket:
 def route_to_servers(deployment: Deployment) -> Route:
     servers = [deployment.credentials(name) for name in SERVERS]
     holders(servers)
-    return Route(partial(dial_server, deployment), [own.certificate for own in servers], deployment.secure.timeout)
+    return Route(
+        partial(dial_server, deployment),
+        [credentials.certificate for credentials in servers],
+        deployment.secure.timeout,
+    )

@@ -62,8 +62,8 @@ def prepare(
         return Task(model.to(device), ()), None
     holding = read_holding(data, size)
     holding = dataclasses.replace(holding, examples=holding.examples.resized(size))
-    if (found := highest_label([holding.examples])) > deployment.labels:
-        raise InputError(f"The masks in {data} hold labels up to {found}. Set labels in every host's file to that.")
+    if (highest := highest_label([holding.examples])) > deployment.labels:
+        raise InputError(f"The masks in {data} hold labels up to {highest}. Set labels in every host's file to that.")
     return checked_segmenter(model, [holding], deployment.labels, interface, device), holder(holding, device)
 
 

@@ -40,8 +40,8 @@ class PerCopy(TorchFunctionMode):
         return result
 
     def _own(self, value: Tensor) -> Tensor:
-        own = self._weights.get(id(value))
-        return value.expand(self._copies, *value.shape) if own is None else own
+        copy_weights = self._weights.get(id(value))
+        return value.expand(self._copies, *value.shape) if copy_weights is None else copy_weights
 
     def _optional(self, value: Tensor | None) -> Tensor | None:
         return None if value is None else self._own(value)

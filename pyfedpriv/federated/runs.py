@@ -148,13 +148,13 @@ class Run:
             raise InputError(f"{self.folder} has no round {last}. It keeps: {kept}. `simulate --keep` keeps more.")
         if client not in clients:
             raise InputError(f"{self.folder} has no client {client}. Its clients are {listing(map(str, clients), 10)}.")
-        own = sorted((number for number, index in self._updates if index == client and number <= last), reverse=True)
-        if len(own) < count:
+        rounds = sorted((number for number, index in self._updates if index == client and number <= last), reverse=True)
+        if len(rounds) < count:
             raise InputError(
-                f"{self.folder} keeps {len(own)} of client {client}'s rounds up to {last}, not {count}. "
+                f"{self.folder} keeps {len(rounds)} of client {client}'s rounds up to {last}, not {count}. "
                 "`simulate --keep` keeps more."
             )
-        return own[:count]
+        return rounds[:count]
 
     def _defence(self, recorded: str | None, clients: int) -> str | None:
         """A run folder never runs code, so a defence of the user's own has to be declared again."""
@@ -186,8 +186,8 @@ class Run:
 
     def updates(self, model: nn.Module, client: int, round: int | None = None) -> Iterator[Update]:
         """The client's update of that round, or else all of its updates, each read when it is asked for."""
-        own = [number for number, clients in self.kept() if client in clients and round in (None, number)]
-        return (self.update(model, client, number) for number in own or self.rounds(client, round))
+        client_rounds = [number for number, clients in self.kept() if client in clients and round in (None, number)]
+        return (self.update(model, client, number) for number in client_rounds or self.rounds(client, round))
 
     def less_own(self, mean: Update, participant: int) -> Update:
         """The mean of the others, as one client of a secure mean can work it out."""
@@ -197,10 +197,10 @@ class Run:
                 "--participant is for runs of `simulate --defence secure`."
             )
         with _intact(self.folder / MANIFEST):
-            weight, own = float(entry["weight"]), read_checkpoint(self.folder / entry["sent"])
+            weight, state = float(entry["weight"]), read_checkpoint(self.folder / entry["sent"])
             moved = {name: value.double() - mean.before[name] for name, value in mean.sent.items()}
             rest = {
-                name: mean.before[name] + (change - weight * (own[name].double() - mean.before[name])) / (1 - weight)
+                name: mean.before[name] + (change - weight * (state[name].double() - mean.before[name])) / (1 - weight)
                 for name, change in moved.items()
             }
         others = tuple(client for client in mean.clients if client != participant)

@@ -60,8 +60,8 @@ def apply_defence(defence: DefenceSpec, model: nn.Module, before: Weights, after
     sent = payload.without_statistics(payload.defended(start, start | given, ssl.RAND_bytes))
     if broken := [name for name in given if not sent[name].isfinite().all()]:
         raise InputError(f"Under {parsed}, {listing(broken)} would overflow. Lower the noise, or send float32.")
-    own = after if isinstance(after, Mapping) else {}
+    after_state = after if isinstance(after, Mapping) else {}
     return {
-        name: sent[name].to(own[name].device if isinstance(own.get(name), Tensor) else "cpu", copy=True)
+        name: sent[name].to(after_state[name].device if isinstance(after_state.get(name), Tensor) else "cpu", copy=True)
         for name in given
     }

@@ -43,7 +43,7 @@ def split_classes(priors: Priors, seed: int) -> tuple[list[Holding], Priors]:
         if masks.most_parts < 2:
             unit = "image" if masks.real else "mask"
             raise InputError(f"The class {name} has one distinct {unit}. A simulation splits it in two, so add more.")
-        held, kept[name] = masks.dealt(2, seed, "split")
+        held, kept[name] = masks.group_k_fold(2, seed, "split")
         holdings.append(Holding(name, held))
     return holdings, kept
 
@@ -57,7 +57,7 @@ def _as_client(
     holding: Holding, settings: Simulation, generator: np.random.Generator, device: torch.device | str
 ) -> Client:
     images, masks = holding.examples.images(renderer(settings.imaging), generator), holding.examples.pixels
-    return Client(*(torch.from_numpy(each)[:, None].to(device, torch.float32) for each in (images, masks)))
+    return Client(*(torch.from_numpy(values)[:, None].to(device, torch.float32) for values in (images, masks)))
 
 
 def fresh_client(
@@ -113,9 +113,9 @@ def simulate(
     """
     defence = parse_defence(settings.training.defence)
     holdings, priors = labelled_alike(holdings, priors if priors and defence.having("prepare_data") else {})
-    labels, training = highest_label([*priors.values(), *(each.examples for each in holdings)]), settings.training
+    labels, training = highest_label([*priors.values(), *(holding.examples for holding in holdings)]), settings.training
     streams = [stream(seed, "holding", index) for index in range(len(holdings))]
-    holdings = [_sampled(holding, settings, own) for holding, own in zip(holdings, streams, strict=True)]
+    holdings = [_sampled(holding, settings, generator) for holding, generator in zip(holdings, streams, strict=True)]
     require_one_size({Path(holding.source or holding.label): holding.examples.shape for holding in holdings})
     if isinstance(model, Task):
         task = dataclasses.replace(model, model=copied(model.model).to(device, torch.float32))
@@ -124,7 +124,9 @@ def simulate(
         task = build_task(model.to(device, torch.float32), holdings[0].examples.shape, labels, settings.interface)
     check_segmenter(task, labels)
     check_ignored(task, {holding.source or holding.label: holding.examples for holding in holdings})
-    clients = [_as_client(each, settings, own, device) for each, own in zip(holdings, streams, strict=True)]
+    clients = [
+        _as_client(holding, settings, generator, device) for holding, generator in zip(holdings, streams, strict=True)
+    ]
     if any(holding.examples.real for holding in holdings):
         priors = cut_priors(priors, holdings[0].examples.shape)
     priors = {name: masks.resized(settings.size) for name, masks in priors.items()}

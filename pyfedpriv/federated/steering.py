@@ -31,13 +31,13 @@ class _Hooks:
         self._before: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def before(self, optimiser: Optimizer, *_: object) -> None:
-        own = {id(value) for group in optimiser.param_groups for value in group["params"]}
+        optimised = {id(value) for group in optimiser.param_groups for value in group["params"]}
         # An optimiser that wraps another calls its step inside its own, and only the inner one is guided.
         self._before = {
             id(optimiser): [
                 (value, value.detach().clone(), self._guidance[name])
                 for name, value in self._named()
-                if id(value) in own and name in self._guidance
+                if id(value) in optimised and name in self._guidance
             ]
         }
 

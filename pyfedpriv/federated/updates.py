@@ -59,7 +59,7 @@ def read_update(
     if not rate > 0:
         raise InputError(f"rate must be above 0, not {rate!r}.")
     ((form, other),) = chosen
-    names = [str(each) if isinstance(each, str | Path) else name for name, each in (("before", before), *chosen)]
+    names = [str(source) if isinstance(source, str | Path) else name for name, source in (("before", before), *chosen)]
     (start, filled), (given, _) = load_state(before, model, "before"), load_state(other, model, form, partial=True)
     given = {name: value for name, value in given.items() if name not in filled or form != "after"}
     if form == "after":
@@ -81,7 +81,7 @@ def read_update(
         given = {name: start[name] + value for name, value in given.items()}
     if any(name.endswith("running_mean") for name in filled):
         given = {name: value for name, value in given.items() if name not in filled or not name.endswith(_COUNTER)}
-    files = tuple(str(each) for each in (before, other) if isinstance(each, str | Path))
+    files = tuple(str(source) for source in (before, other) if isinstance(source, str | Path))
     update = Update(start, given, defence=load_defence(defence), files=files)
     update.check(model, *names)
     return update

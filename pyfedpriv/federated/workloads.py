@@ -70,7 +70,7 @@ def holder(holding: Holding, device: torch.device | str) -> Client:
     """A client with all of a holding. Masks that come without images get simulated ones, always the same."""
     images = holding.examples.images(renderer(Imaging()), stream(0, "images", holding.examples.pixels))
     pair = images, holding.examples.pixels
-    return Client(*(torch.from_numpy(each)[:, None].to(device, torch.float32) for each in pair))
+    return Client(*(torch.from_numpy(values)[:, None].to(device, torch.float32) for values in pair))
 
 
 @torch.no_grad()
@@ -80,8 +80,8 @@ def dice(task: Task, *clients: Client) -> float:
     both = either = 0
     for client in clients:
         for images, labels in zip(client.images.split(_BATCH), client.labels.split(_BATCH), strict=True):
-            found, masks = (task.predict(task.logits(images)) > 0.5) & (labels >= 0), labels > 0
-            both, either = both + int((found & masks).sum()), either + int(found.sum() + masks.sum())
+            predicted, masks = (task.predict(task.logits(images)) > 0.5) & (labels >= 0), labels > 0
+            both, either = both + int((predicted & masks).sum()), either + int(predicted.sum() + masks.sum())
     return 2 * both / max(either, 1)
 
 
@@ -96,12 +96,12 @@ def segmentation(
 ) -> Workload:
     """A client for each holding. Without a `test`, the model is scored on the clients' own images."""
     every = labelled_alike([*holdings, test] if test else holdings, {})[0]
-    every = [dataclasses.replace(each, examples=each.examples.resized(size)) for each in every]
-    require_one_size({Path(each.source or each.label): each.examples.shape for each in every})
-    labels = highest_label(each.examples for each in every)
+    every = [dataclasses.replace(holding, examples=holding.examples.resized(size)) for holding in every]
+    require_one_size({Path(holding.source or holding.label): holding.examples.shape for holding in every})
+    labels = highest_label(holding.examples for holding in every)
     model = build_segmenter(Network(), seed) if model is None else model
     task = checked_segmenter(model, every, labels, interface, device)
-    held = [holder(each, device) for each in every]
+    held = [holder(holding, device) for holding in every]
     clients, scored = held[: len(holdings)], held[len(holdings) :] or held
     about = {
         "scored_on": {"split": "test" if test else "training", "images": sum(map(len, scored))},
@@ -113,7 +113,7 @@ def segmentation(
         clients,
         "dice",
         lambda whole: dice(task, *scored),
-        lambda: digest(*(array for each in every for array in each.examples.arrays())),
+        lambda: digest(*(array for holding in every for array in holding.examples.arrays())),
         about,
         recipe_notes(task, min(clients, key=len), scoring=True),
     )

@@ -96,10 +96,14 @@ class _Recording:
         with _harmless(f"round {round}"):
             with staged(self._folder, marker=MANIFEST, adding=True) as stage:
                 writer, exchanges = RunWriter(stage), list(exchanges)
-                numbers = self._numbered({node: own for each in exchanges for node, own in each.metrics.items()})
-                for each in sorted(exchanges, key=lambda each: min(map(numbers.__getitem__, each.metrics))):
-                    with _harmless(f"node {', '.join(each.metrics)} in round {round}"):
-                        update = self._update(each, tuple(sorted(numbers[node] for node in each.metrics)))
+                numbers = self._numbered(
+                    {node: node_metrics for exchange in exchanges for node, node_metrics in exchange.metrics.items()}
+                )
+                for reply_set in sorted(
+                    exchanges, key=lambda exchange: min(map(numbers.__getitem__, exchange.metrics))
+                ):
+                    with _harmless(f"node {', '.join(reply_set.metrics)} in round {round}"):
+                        update = self._update(reply_set, tuple(sorted(numbers[node] for node in reply_set.metrics)))
                         writer.add(dataclasses.replace(update, round=round))
                 if not writer.updates:
                     raise InputError("no client sent an update that fits the model.")

@@ -89,8 +89,8 @@ class SecureStrategy(Strategy):
                 f"{type(strategy).__name__} needs each client's own reply, and would get only their mean. Give one "
                 "such as FedAvg or FedAdam. For noise, set defence in the deployment's file."
             )
-        own = deployment.credentials(COORDINATOR)
-        tls_context(own, [own], server=False)  # It refuses a key that is missing or wrong.
+        credentials = deployment.credentials(COORDINATOR)
+        tls_context(credentials, [credentials], server=False)  # It refuses a key that is missing or wrong.
         self._inner, self._deployment = strategy, deployment
         self._configure, self._aggregate = strategy.configure_train, strategy.aggregate_train
         self._weight = getattr(strategy, "weighted_by_key", "num-examples")

@@ -31,13 +31,13 @@ def check_parts(model: nn.Module) -> None:
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     problems = []
     for name, module in model.named_modules():
-        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         inside = name and isinstance(model.get_submodule(name.rpartition(".")[0]), torch.jit.ScriptModule)
         if "_orig_mod" in module._modules or (isinstance(module, torch.jit.ScriptModule) and not inside):
             problems.append(f"{title(name, module)} is compiled. Give it uncompiled; its checkpoints still fit.")
-        elif any(map(nn.parameter.is_lazy, own)):
+        elif any(map(nn.parameter.is_lazy, tensors)):
             problems.append(f"{title(name, module)} has no weights yet. Run the model once after building it.")
-        elif any(value.is_meta for value in own) and torch.get_default_device().type != "meta":
+        elif any(value.is_meta for value in tensors) and torch.get_default_device().type != "meta":
             problems.append(f"{title(name, module)} has no values. Build the model on the CPU.")
     if not any(value.requires_grad for value in model.parameters()):
         problems.append("it has no trainable parameters. Unfreeze those that the clients train.")
@@ -46,12 +46,12 @@ def check_parts(model: nn.Module) -> None:
 
 def check_ignored(task: Task, groups: Mapping[str, Candidates]) -> None:
     """Refuse masks with ignored pixels if the user's code would get them, as it would take them for a label."""
-    own = "training function" if task.train else None if isinstance(task.loss, NamedLoss) else "loss"
-    if own and (names := [name for name, masks in groups.items() if masks.pixels.min(initial=0) < 0]):
+    users_part = "training function" if task.train else None if isinstance(task.loss, NamedLoss) else "loss"
+    if users_part and (names := [name for name, masks in groups.items() if masks.pixels.min(initial=0) < 0]):
         raise InputError(
             f"The masks of {names[0]} have pixels to ignore (255 beside small labels), which only a built-in loss "
-            f"leaves out, and the {own} is your own. Leave it out, or give those pixels a label in a pixels.toml in "
-            "that folder. This makes them background: labels = [[0, 255], 1]"
+            f"leaves out, and the {users_part} is your own. Leave it out, or give those pixels a label in a "
+            "pixels.toml in that folder. This makes them background: labels = [[0, 255], 1]"
         )
 
 

@@ -43,7 +43,7 @@ class Layers:
 
     def claim(self, results: Any, name: str) -> None:
         """The operations behind these results that no inner layer has claimed are this one's."""
-        nodes = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)]
+        nodes = [result.grad_fn for result in tree_leaves(results) if isinstance(result, Tensor)]
         while nodes:
             if (node := nodes.pop()) is not None and node not in self._owners:
                 self._owners[node] = name
@@ -71,13 +71,13 @@ class Layers:
 
 
 def _differentiable(results: Any, sources: Any) -> bool:
-    sources = [each for each in sources if each is not None and each.requires_grad]
-    results = [each for each in results if each is not None and each.any()]
+    sources = [source for source in sources if source is not None and source.requires_grad]
+    results = [result for result in results if result is not None and result.any()]
     if not sources or not results:
         return True
     try:
-        total = torch.stack([each.sum() for each in results]).sum()
-        found = torch.autograd.grad(total, sources, retain_graph=True, allow_unused=True)
+        total = torch.stack([result.sum() for result in results]).sum()
+        gradients = torch.autograd.grad(total, sources, retain_graph=True, allow_unused=True)
     except RuntimeError:
         return False
-    return any(each is not None for each in found)
+    return any(gradient is not None for gradient in gradients)

@@ -25,8 +25,8 @@ class Head:
         """One-hot, in the shape of the outputs."""
         if self.outputs == 1:
             return labels
-        own = torch.arange(self.outputs, device=labels.device) + (not self.background)
-        return (labels == own[:, None, None]).to(labels.dtype)
+        output_labels = torch.arange(self.outputs, device=labels.device) + (not self.background)
+        return (labels == output_labels[:, None, None]).to(labels.dtype)
 
     def logits(self, outputs: Tensor) -> Tensor:
         if not self.squashed:
@@ -38,16 +38,16 @@ class Head:
 
     def foreground(self, outputs: Tensor) -> Tensor:
         """The probability of any label but 0."""
-        found = self.probabilities(outputs)
+        probabilities = self.probabilities(outputs)
         if self.background:
-            return 1 - found[:, :1]
-        return found if self.outputs == 1 else found.amax(1, keepdim=True)
+            return 1 - probabilities[:, :1]
+        return probabilities if self.outputs == 1 else probabilities.amax(1, keepdim=True)
 
     def term(self, name: str, outputs: Tensor, targets: Tensor, known: Tensor) -> Tensor:
         """One named loss, over the pixels where `known` is 1."""
         if name == "dice":
-            found = self.probabilities(outputs) * known
-            both, either = (found * targets).sum((2, 3)), (found + targets).sum((2, 3))
+            probabilities = self.probabilities(outputs) * known
+            both, either = (probabilities * targets).sum((2, 3)), (probabilities + targets).sum((2, 3))
             return 1 - ((2 * both + _SMOOTHING) / (either + _SMOOTHING)).mean()
         if name == "raw-mse":
             errors = (outputs - targets).square()

@@ -79,7 +79,7 @@ def _models_in_reach(function: object) -> dict[str, nn.Module]:
     owner = getattr(function, "__self__", function)
     named |= {"self": owner, **getattr(owner, "__dict__", {})}
     if inspect.isroutine(function) and hasattr(function := inspect.unwrap(function), "__globals__"):
-        defaults = {name: each.default for name, each in inspect.signature(function).parameters.items()}
+        defaults = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
         named |= getattr(function, "__globals__", {}) | defaults
         with suppress(ValueError):  # A variable of the closure that has no value yet.
             named |= inspect.getclosurevars(function).nonlocals
@@ -107,7 +107,7 @@ def _made_up(task: Task, size: int) -> tuple[Tensor, Tensor]:
     masks = (np.arange(width) + generator.integers(8, size=(size, 1, 1, 1))) % 8 < 3
     greys = 0.25 + 0.25 * masks + 0.2 * generator.random((size, 1, height, width), np.float32)
     device = next(task.model.parameters()).device
-    images, labels = (torch.from_numpy(each).to(device, torch.float32) for each in (greys, masks))
+    images, labels = (torch.from_numpy(values).to(device, torch.float32) for values in (greys, masks))
     return images, labels.expand_as(images)
 
 
@@ -115,7 +115,7 @@ def _trial(task: Task, images: Tensor, labels: Tensor, seed: int) -> dict[str, s
     """Start a round on a copy, refuse what is wrong with it, and return the state that it left each generator in."""
     title, start, returned = recipe_title(task), copied(task.model).float(), None
     model = copied(start)
-    others = {name: _Watched(each) for name, each in _models_in_reach(task.train).items()}
+    others = {name: _Watched(reached) for name, reached in _models_in_reach(task.train).items()}
 
     def trained() -> bool:
         return any(map(_differs, model.parameters(), start.parameters()))
@@ -190,7 +190,7 @@ def check_recipe(
         return []
     _check_signature(task)
     size = min(client_size or 100, _MOST_IMAGES)
-    images, labels = (each[:size] for each in examples or _made_up(task, size))
+    images, labels = (values[:size] for values in examples or _made_up(task, size))
     first, second = (_trial(task, images, labels, seed) for seed in range(2))
     notes = []
     if seeded := [name for name in first if first[name] == second[name]]:

@@ -49,16 +49,19 @@ def load_recipe(reference: str, model: nn.Module) -> Recipe:
     """
     with contained(f"The file of {reference}", 0):
         function = load_function(reference)
-    own, names = {_origin(type(layer)): type(layer) for layer in model.modules()}, getattr(function, "__globals__", {})
-    names.update({name: own.get(_origin(kind), kind) for name, kind in names.items() if isinstance(kind, type)})
+    classes, names = (
+        {_origin(type(layer)): type(layer) for layer in model.modules()},
+        getattr(function, "__globals__", {}),
+    )
+    names.update({name: classes.get(_origin(kind), kind) for name, kind in names.items() if isinstance(kind, type)})
     return function
 
 
 def _place(error: Exception) -> str:
     """The last line that ran in the file of the function that `call_recipe` called."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if frame.filename == frames[0].filename]
-    return f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
+    users_frames = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" at line {users_frames[-1].lineno} of {Path(users_frames[-1].filename).name}" if users_frames else ""
 
 
 def call_recipe(task: Task, model: nn.Module, images: Tensor, labels: Tensor) -> object:

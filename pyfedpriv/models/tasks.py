@@ -82,9 +82,11 @@ def build_task(
     head = Head(outputs, background, softmax, squashed)
     loss = head.loss(function or (load_function(name) if names_code(name) else name))
     transform = partial(_fed, channels, numbers(interface.input_mean, 0), numbers(interface.input_std, 1))
-    found = dataclasses.replace(interface, loss=name, channels=channels, output_key=key).flat()
-    own = {"loss": function, "train": recipe}
-    about = found | {name: getattr(each, "__name__", type(each).__name__) for name, each in own.items() if each}
+    fitted = dataclasses.replace(interface, loss=name, channels=channels, output_key=key).flat()
+    users_functions = {"loss": function, "train": recipe}
+    about = fitted | {
+        name: getattr(given, "__name__", type(given).__name__) for name, given in users_functions.items() if given
+    }
     if recipe is None and interface.train is not None:
         recipe = load_recipe(interface.train, model)
     return Task(model, (1, *size), loss, transform, select, head.foreground, about, recipe)

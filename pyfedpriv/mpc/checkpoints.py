@@ -10,10 +10,10 @@ from .shares import LARGEST
 
 
 def _named(path: Path) -> State:
-    found = read_tensors(path)
-    if isinstance(found, list):
+    tensors = read_tensors(path)
+    if isinstance(tensors, list):
         raise InputError(f"{path} lists arrays without names, and the mean is saved by name. Save a state dict.")
-    return {name: value.detach() for name, value in found.items()}
+    return {name: value.detach() for name, value in tensors.items()}
 
 
 def mean_of_files(paths: Sequence[Path], weights: Sequence[int], aggregate: Aggregator) -> State:

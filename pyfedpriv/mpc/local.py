@@ -32,8 +32,8 @@ def local_mean(
                 forms[name] = tensor.shape, tensor.device
             for start in range(0, len(values), _CHUNK):
                 dealt = deal(split(values[start : start + _CHUNK], weight / samples, name), protocol)
-                for own, received in zip(sums[name], dealt, strict=True):
-                    for total, share in zip(own, received, strict=True):
+                for party_sum, received in zip(sums[name], dealt, strict=True):
+                    for total, share in zip(party_sum, received, strict=True):
                         total[start : start + _CHUNK] += share
                 if watch:
                     watch(name, dealt[0])

@@ -30,11 +30,15 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
     with drawing():
         if result.unmixed:
             figures["calibration"] = _calibration(result.unmixed)
-        if found := result.reconstruction:
-            files |= zip(_PICTURES, map(png, (_reconstructions(result, found), _scores(result, found))), strict=True)
-            figures["dice"] = _alone(_dice, result, found)
+        if reconstruction := result.reconstruction:
+            files |= zip(
+                _PICTURES,
+                map(png, (_reconstructions(result, reconstruction), _scores(result, reconstruction))),
+                strict=True,
+            )
+            figures["dice"] = _alone(_dice, result, reconstruction)
             if result.metrics:
-                figures["roc"] = _alone(_roc, result.members, found.scores)
+                figures["roc"] = _alone(_roc, result.members, reconstruction.scores)
         if result.cells and np.unique(result.cell_members).size == 2:
             figures["cells"] = _alone(_roc, result.cell_members, result.cells.scores)
         drawn = {name: png(figure, dpi=160) for name, figure in figures.items()}
@@ -59,8 +63,8 @@ def _alone(draw: Callable[..., None], *arguments: object) -> Figure:
     return figure
 
 
-def _calibration(found: Unmixed) -> Figure:
-    shown = sorted(found.estimates.items(), key=lambda item: -item[1].share)[:_CLASSES]
+def _calibration(unmixed: Unmixed) -> Figure:
+    shown = sorted(unmixed.estimates.items(), key=lambda item: -item[1].share)[:_CLASSES]
     figure = Figure((4.4, max(3.2, 1 + 0.4 * len(shown))), layout="constrained")
     axes = figure.subplots()
     for row, (_, estimate) in enumerate(shown):
@@ -78,19 +82,23 @@ def _calibration(found: Unmixed) -> Figure:
     return figure
 
 
-def _reconstructions(result: Result, found: Reconstruction) -> Figure:
+def _reconstructions(result: Result, reconstruction: Reconstruction) -> Figure:
     """For the best classes, priors spread evenly from the best score to the worst."""
     scores = result.scores
     names = sorted(scores, key=lambda name: -scores[name].mean())[:_CLASSES]
     figure = Figure((1.15 * _COLUMNS + 0.4, 3.8 * len(names) + 0.3), layout="constrained")
     figure.suptitle("Each reconstruction is guided by its prior. None of them is one of the client's images.")
     for name, part in zip(names, figure.subfigures(len(names), 1, squeeze=False).flat, strict=True):
-        trivial = "noise {noise:.3f}, all white {white:.3f}".format(**found.trivial(name))
+        trivial = "noise {noise:.3f}, all white {white:.3f}".format(**reconstruction.trivial(name))
         part.suptitle(
             f"{name}: mean Dice {scores[name].mean():.3f} ({trivial}), {result.verdicts[name]}", weight="bold"
         )
-        own, masks, axes = found.classes == name, found.priors[name], part.subplots(3, _COLUMNS)
-        rows = {"prior": masks.pixels, "reconstruction": found.images[own].mean(1), "binarised": found.binarised[own]}
+        of_class, masks, axes = reconstruction.classes == name, reconstruction.priors[name], part.subplots(3, _COLUMNS)
+        rows = {
+            "prior": masks.pixels,
+            "reconstruction": reconstruction.images[of_class].mean(1),
+            "binarised": reconstruction.binarised[of_class],
+        }
         ranks = np.unique(np.linspace(0, len(masks) - 1, _COLUMNS).round().astype(int))
         for axis in axes.flat:
             axis.set(xticks=[], yticks=[], frame_on=False)
@@ -104,10 +112,10 @@ def _reconstructions(result: Result, found: Reconstruction) -> Figure:
     return figure
 
 
-def _dice(axes: Axes, result: Result, found: Reconstruction) -> None:
-    bins = np.histogram_bin_edges(found.scores, 24).tolist()
+def _dice(axes: Axes, result: Result, reconstruction: Reconstruction) -> None:
+    bins = np.histogram_bin_edges(reconstruction.scores, 24).tolist()
     bars = [axes.hist(values, bins, alpha=0.6)[2][0] for values in result.scores.values()]  # type: ignore[index]
-    line = axes.axvline(found.scores.mean(), color="black", linestyle="--")
+    line = axes.axvline(reconstruction.scores.mean(), color="black", linestyle="--")
     axes.legend([line, *bars[:_CLASSES]], ["pooled mean", *map(_label, result.scores)][: _CLASSES + 1], frameon=False)
     axes.set(xlabel="Dice score", ylabel="priors")
     axes.locator_params("y", integer=True)
@@ -122,10 +130,10 @@ def _roc(axes: Axes, members: np.ndarray, scores: np.ndarray) -> None:
     )
 
 
-def _scores(result: Result, found: Reconstruction) -> Figure:
+def _scores(result: Result, reconstruction: Reconstruction) -> Figure:
     figure = Figure((8 if result.metrics else 5, 3.2), layout="constrained")
     axes = figure.subplots(1, 2 if result.metrics else 1, squeeze=False)[0]
-    _dice(axes[0], result, found)
+    _dice(axes[0], result, reconstruction)
     if result.metrics:
-        _roc(axes[1], result.members, found.scores)
+        _roc(axes[1], result.members, reconstruction.scores)
     return figure

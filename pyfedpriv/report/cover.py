@@ -32,13 +32,13 @@ def _png(image: np.ndarray) -> bytes:
     return cv2.imencode(".png", np.rint(image * 255).astype(np.uint8))[1].tobytes()
 
 
-def _preview(own: Pairs, stage: Path, count: int) -> bytes:
+def _preview(pairs: Pairs, stage: Path, count: int) -> bytes:
     """Three rows: real images, the first of the images that were written, and their masks."""
-    real = own[own.patterned()[: min(_SHOWN, count)]].photographs
+    real = pairs[pairs.patterned()[: min(_SHOWN, count)]].photographs
     names = list(map(cover_name, range(len(real))))
     images = [read_image(stage / "images" / name) for name in names]
     masks = [read_mask(stage / "masks" / name) for name in names]
-    zoom = -(-_LEAST_SIDE // max(own.shape))
+    zoom = -(-_LEAST_SIDE // max(pairs.shape))
     rows = np.block([list(real), images, [mask / max(mask.max(), 1) for mask in masks]])
     return _png(rows.repeat(zoom, 0).repeat(zoom, 1))
 

@@ -23,9 +23,13 @@ def _picture(pixels: np.ndarray, stretched: bool = True) -> str:
 
 def _examples(result: Result, name: str) -> list[dict[str, Any]]:
     """Priors of one class, spread evenly from the best score to the worst."""
-    if not (found := result.reconstruction):
+    if not (reconstruction := result.reconstruction):
         return []
-    scores, masks, images = result.scores[name], found.priors[name], found.images[found.classes == name].mean(1)
+    scores, masks, images = (
+        result.scores[name],
+        reconstruction.priors[name],
+        reconstruction.images[reconstruction.classes == name].mean(1),
+    )
     ranks = np.unique(np.linspace(0, len(masks) - 1, _EXAMPLES).round().astype(int))
     return [
         {
@@ -58,7 +62,7 @@ def page(result: Result, figures: dict[str, bytes], command: str | None, *, priv
         meaning=meaning(data),
         subject=subject(data),
         evidence=_EVIDENCE,
-        imaging=[[_picture(each, stretched=False) for each in pair] for pair in pairs],
+        imaging=[[_picture(image, stretched=False) for image in pair] for pair in pairs],
         fitted_imaging=bool(result.imaging),
         private=private,
         tuned=bool(result.reconstruction and result.reconstruction.tried > 1),

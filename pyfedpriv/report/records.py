@@ -28,14 +28,14 @@ def headline(result: dict[str, Any]) -> str:
 def findings(metrics: dict[str, Any]) -> dict[str, str]:
     """Each metric with its 90% interval, by its title."""
     spans = metrics["intervals"]
-    found = {"AUC": "{:.3f} ({:.3f} to {:.3f})".format(metrics["auc"], *spans["auc"])}
+    figures = {"AUC": "{:.3f} ({:.3f} to {:.3f})".format(metrics["auc"], *spans["auc"])}
     for rate in ("1", "0.1"):
         key = f"tpr_at_{rate}_percent"
-        found[f"Found at {rate}% false positives"] = (
+        figures[f"Found at {rate}% false positives"] = (
             f"{metrics[key]:.0%} ({spans[key][0]:.0%} to {spans[key][1]:.0%}). With {metrics['others']:,} others, the "
             f"true rate of false positives may be up to {spans[f'fpr_at_{rate}_percent'][1]:.1%}."
         )
-    return found
+    return figures
 
 
 def share_text(share: float | None) -> str:
@@ -43,8 +43,12 @@ def share_text(share: float | None) -> str:
 
 
 def _picture(result: Records, index: int) -> str:
-    own = result.candidates
-    pixels = own.labels[index, None].clip(0) / max(own.labels.max(), 1) if own.images is None else own.images[index]
+    candidates = result.candidates
+    pixels = (
+        candidates.labels[index, None].clip(0) / max(candidates.labels.max(), 1)
+        if candidates.images is None
+        else candidates.images[index]
+    )
     image = np.rint(pixels[::-1].transpose(1, 2, 0) * 255).astype(np.uint8)  # OpenCV writes blue first.
     scale = min(1, _SIDE / max(image.shape[:2]))
     return data_uri(cv2.imencode(".png", cv2.resize(image, None, None, scale, scale, cv2.INTER_AREA))[1].tobytes())

@@ -155,8 +155,10 @@ class Fleet(_Common):
                 self.per_round not in (None, self.clients)
             ),
         }
-        found = [text for text, applies in risks.items() if applies] + self.secure.warnings(min(self._means().values()))
-        return found if self.algorithm == "ppflex" else []
+        cautions = [text for text, applies in risks.items() if applies] + self.secure.warnings(
+            min(self._means().values())
+        )
+        return cautions if self.algorithm == "ppflex" else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,7 @@ def calibrate(ridge: Ridge, solution: Solution, agreement: float, false_alarms: 
     The further it lies from those, the more their errors are stretched.
     """
     known, validated, ((shares,), (distance,)) = ridge.shares, ridge.validated(), solution
-    shares = shares / max(1, shares.clip(0).sum())  # What is borrowed against negative shares is no class's own.
+    shares = shares / max(1, shares.clip(0).sum())  # Rescale, so that the positive shares sum to at most 1.
     listed, classes = known[:, -1] == 0, known.shape[1] - 1
     ratio = float(distance / np.median(validated.distances[listed]))
     stretch, strays = max(ratio, 1) ** 0.5, np.where(known == 0, validated.shares, np.nan)[listed, :-1]

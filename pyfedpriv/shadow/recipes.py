@@ -105,7 +105,7 @@ def guess(
 
     `trial` gives the changes that a recipe makes on a few clients, a row each.
     """
-    found = {}
+    likenesses = {}
     for place, recipe in enumerate(recipes):
         rows = trial(recipe)
         # Under SGD the imaging can turn a round about, so the sign says little of the recipe.
@@ -113,5 +113,7 @@ def guess(
         powers = math.log(max(float(change.norm() / rows.norm(dim=1).median()), 1e-30), RATE_GRID)
         if likeness.max() >= LEAST_LIKENESS and -2 * RATE_REACH < powers < RATE_REACH:
             rate = recipe.rate * RATE_GRID ** math.trunc(powers * RATE_REACH)
-            found[replace(recipe, rate=rate)] = float(likeness.topk(2).values.mean()) / (CLEARLY_BETTER if place else 1)
-    return max(found, key=found.__getitem__, default=None)
+            likenesses[replace(recipe, rate=rate)] = float(likeness.topk(2).values.mean()) / (
+                CLEARLY_BETTER if place else 1
+            )
+    return max(likenesses, key=likenesses.__getitem__, default=None)

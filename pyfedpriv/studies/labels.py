@@ -44,8 +44,8 @@ class _Party:
         def watched() -> Iterator[State]:
             for state in states:
                 yield state
-                own = {name: torch.from_numpy(np.concatenate(chunks.pop(name))) for name in list(chunks)}
-                self.seen.append(self._features.of(own))
+                matrices = {name: torch.from_numpy(np.concatenate(chunks.pop(name))) for name in list(chunks)}
+                self.seen.append(self._features.of(matrices))
 
         def watch(name: str, shares: tuple[np.ndarray, ...]) -> None:
             chunks[name].append(np.add.reduce(shares).view(np.int64) / 2.0**63)

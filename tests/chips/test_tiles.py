@@ -22,6 +22,6 @@ def test_rows_abut_and_are_mirrored(scale, period):
 
 def test_parts_of_a_class_share_no_cell():
     masks = tiled(railed(range(4, 13)), 10, (16, 16), np.random.default_rng(0))
-    parts = masks.dealt(2, 0, "test")
+    parts = masks.group_k_fold(2, 0, "test")
     assert [(len(part), len(part.cells)) for part in parts] == [(5, 4), (5, 5)]
     assert sorted(parts[0].cells.names + parts[1].cells.names) == sorted(masks.cells.names)

@@ -145,5 +145,5 @@ def test_label_maps_and_tiles_that_are_not_square(cli):
     assert read_priors("maps")["both"].pixels[0, ::4, ::4].tolist() == [[1, 1, 0, 0], [1, 2, 2, 2]]
     cli(*cells, "--layer=a=1/0", "--layer=b=2/0", "--nm-per-pixel=500", "--out=tiles")
     tiles = read_priors("tiles")["a"]
-    assert tiles.shape == tiles.dealt(2, 0, "test")[0].shape == (8, 16)
+    assert tiles.shape == tiles.group_k_fold(2, 0, "test")[0].shape == (8, 16)
     cli.fails(*cells, "--layer=a=1/0,2/0", "--nm-per-pixel=500", "--out=x", saying="A tile shows one layer")

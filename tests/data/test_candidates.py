@@ -59,7 +59,7 @@ def test_pieces_of_one_source_are_never_dealt_apart(sources, parts, real):
     own = Pairs(names, pixels > 0.5, pixels) if real else Masks(names, pixels > 0.5)
     assert own.most_parts == (len(set(sources)) if real or len(set(sources)) > 1 else len(sources))
     if len(set(sources)) >= parts:
-        hands = own.dealt(parts, 0, "test")
+        hands = own.group_k_fold(parts, 0, "test")
         assert sorted(name for hand in hands for name in hand.names) == sorted(names)
         assert sum(len({name.split("#")[1] for name in hand.names}) for hand in hands) == len(set(sources))
 

@@ -98,7 +98,7 @@ def test_every_usual_form_of_an_item_reads_alike():
 def test_a_long_dataset_is_sampled_from_end_to_end_and_neighbours_stay_in_one_fold():
     items = read_dataset([(np.full((2, 2), number, np.float32), 0) for number in range(5000)], "It", 1024)
     assert (len(items), items.inputs.min(), items.inputs.max()) == (1024, 0, 4999)
-    folds = [{int(value) // 32 for value in fold.inputs[:, 0, 0, 0]} for fold in items.dealt(4, 0, "folds")]
+    folds = [{int(value) // 32 for value in fold.inputs[:, 0, 0, 0]} for fold in items.group_k_fold(4, 0, "folds")]
     assert sum(map(len, folds)) == len(set().union(*folds))
 
 

@@ -16,10 +16,10 @@ def binarise(images: np.ndarray, blur: int, morphology: int) -> np.ndarray:
     return np.stack(masks).astype(bool)
 
 
-def dice(found: np.ndarray, masks: np.ndarray) -> np.ndarray:
+def dice(predicted: np.ndarray, masks: np.ndarray) -> np.ndarray:
     """Each found mask's Dice score against its prior. Every label is foreground, and ignored pixels are left out."""
-    found, masks = found & (masks >= 0), masks > 0
-    return 2 * (found & masks).sum((1, 2)) / np.maximum(found.sum((1, 2)) + masks.sum((1, 2)), 1)
+    predicted, masks = predicted & (masks >= 0), masks > 0
+    return 2 * (predicted & masks).sum((1, 2)) / np.maximum(predicted.sum((1, 2)) + masks.sum((1, 2)), 1)
 
 
 def trivial_scores(masks: np.ndarray, blur: int, morphology: int) -> dict[str, float]:

@@ -169,7 +169,8 @@ def invert(
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
     # Only a mask with both a foreground and a background has a Dice score worth comparing.
     inverted = {
-        name: own[own.patterned() or slice(None)][: settings.per_class or _PER_CLASS] for name, own in priors.items()
+        name: examples[examples.patterned() or slice(None)][: settings.per_class or _PER_CLASS]
+        for name, examples in priors.items()
     }
     pixels = np.concatenate([masks.pixels for masks in inverted.values()])
     masks = torch.from_numpy(pixels)[:, None].to(device, torch.float32)
@@ -186,11 +187,16 @@ def invert(
             else:
                 images, how = descents.settle(scorings[0])
             for scoring in scorings:
-                found = binarise(images, scoring.blur, scoring.morphology)
+                binary = binarise(images, scoring.blur, scoring.morphology)
                 chosen = {name: getattr(scoring, name) for name in TUNED}
-                tried.append(Reconstruction(inverted, images, found, dice(found, pixels), resemblances, chosen, **how))
-            if any(tuning.suffices(each.scores, leaders, scorings[0].lambda_dummy) for each in tried[-len(scorings) :]):
+                tried.append(
+                    Reconstruction(inverted, images, binary, dice(binary, pixels), resemblances, chosen, **how)
+                )
+            if any(
+                tuning.suffices(candidate.scores, leaders, scorings[0].lambda_dummy)
+                for candidate in tried[-len(scorings) :]
+            ):
                 break
-    best = max(tried, key=lambda each: tuning.merit(each.scores, leaders, each.chosen["lambda_dummy"]))
+    best = max(tried, key=lambda candidate: tuning.merit(candidate.scores, leaders, candidate.chosen["lambda_dummy"]))
     # The verdict's test allows for the whole plan, since the scores decided where it ended.
     return dataclasses.replace(best, tried=sum(map(len, plan)))

@@ -32,9 +32,9 @@ def used_adam(squares: np.ndarray) -> bool:
 def _likeness(start: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """How far the columns' sizes follow each class's weights, in deviations from the usual class."""
     columns = np.median(sizes, 0)
-    found = start.astype(np.float64) @ (columns - columns.mean())
-    found -= np.median(found)
-    return found / (1.48 * np.median(np.abs(found)) + 1e-300)
+    row_scores = start.astype(np.float64) @ (columns - columns.mean())
+    row_scores -= np.median(row_scores)
+    return row_scores / (1.48 * np.median(np.abs(row_scores)) + 1e-300)
 
 
 def _shares(evidence: np.ndarray) -> np.ndarray:

@@ -134,9 +134,10 @@ class ImageGradients(TorchFunctionMode):
                 with self:
                     logits = self.task.logits(images)
                 if logits.requires_grad:
-                    each = (tensor.unflatten(0, (-1, clients)).unbind(1) for tensor in (logits, labels))
+                    by_client = (tensor.unflatten(0, (-1, clients)).unbind(1) for tensor in (logits, labels))
                     losses = [
-                        self.task.loss(own.contiguous(), its.contiguous()) for own, its in zip(*each, strict=True)
+                        self.task.loss(client_logits.contiguous(), its.contiguous())
+                        for client_logits, its in zip(*by_client, strict=True)
                     ]
                     (torch.stack(losses).sum() * (len(images) // clients)).backward()
         finally:
@@ -157,7 +158,10 @@ class ImageGradients(TorchFunctionMode):
         elif self.offsets and func in _NORMS and (scale := kwargs.get("weight")) is not None:
             with torch.no_grad():
                 plain = self._run(func, args, kwargs | {"weight": None, "bias": None})
-            rules += [(own, partial(self._by_channel, own, by)) for own, by in [(scale, plain), (kwargs["bias"], None)]]
+            rules += [
+                (parameter, partial(self._by_channel, parameter, by))
+                for parameter, by in [(scale, plain), (kwargs["bias"], None)]
+            ]
         # An image may fill several rows in a run, as the windows of a Swin transformer do.
         if (rules := [rule for rule in rules if id(rule[0]) in self._names]) and len(output) % self._images == 0:
             if not output.requires_grad:  # The backward pass ends here, and computes no shared weight gradient.
@@ -168,18 +172,18 @@ class ImageGradients(TorchFunctionMode):
     def _collect(self, rules: list[tuple[Tensor, Callable[..., Tensor]]], gradient: Tensor) -> None:
         while rules:  # Emptied, so that each layer's input is freed as the backward pass goes.
             parameter, rule = rules.pop()
-            name, found = self._names[id(parameter)], rule(gradient=gradient)
-            if len(found) > self._images:
-                found = found.unflatten(0, (self._images, -1)).sum(1)
-            self._gradients[name] = self._gradients[name] + found if name in self._gradients else found
+            name, rows = self._names[id(parameter)], rule(gradient=gradient)
+            if len(rows) > self._images:
+                rows = rows.unflatten(0, (self._images, -1)).sum(1)
+            self._gradients[name] = self._gradients[name] + rows if name in self._gradients else rows
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is not functional.batch_norm or not kwargs["training"]:
             return func(*args, **kwargs)
         name, self._norm = self._norm, None
-        output, found = self._batch_norm(*args, **kwargs)
+        output, batch_moments = self._batch_norm(*args, **kwargs)
         if name is not None:
-            self._moments[name] = found
+            self._moments[name] = batch_moments
         return output
 
     def _batch_norm(self, x: Tensor, *running: Any, **named: Any) -> tuple[Tensor, Tensor]:
@@ -201,15 +205,15 @@ class ImageGradients(TorchFunctionMode):
         """Each image's weight gradient, as one convolution in which every image is a group."""
         count, groups, kernel = len(fine), fine.shape[1] // weight.shape[1], weight.shape[2:]
         if groups == 1:
-            fine, coarse = (some_channels(each, 1, most=self.channels) for each in (fine, coarse))
+            fine, coarse = (some_channels(side, 1, most=self.channels) for side in (fine, coarse))
         if isinstance(padding, str):
             reach = np.multiply(dilation, np.subtract(kernel, 1)) * (padding == "same")
             fine, padding = functional.pad(fine, [int(r + end) // 2 for r in reach[::-1] for end in (0, 1)]), 0
         shape = (count * coarse.shape[1], fine.shape[1] // groups, *kernel)
-        found = conv2d_weight(
+        gradients = conv2d_weight(
             fine.flatten(0, 1)[None], shape, coarse.flatten(0, 1)[None], stride, padding, dilation, count * groups
         )
-        return self._kept(weight, some_channels(found.unflatten(0, (count, -1)), 1, 2, most=self.channels))
+        return self._kept(weight, some_channels(gradients.unflatten(0, (count, -1)), 1, 2, most=self.channels))
 
     def _conv2d(
         self, input: Tensor, weight: Tensor, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
@@ -224,12 +228,12 @@ class ImageGradients(TorchFunctionMode):
         return self._convolution(gradient, input, weight, stride, padding, dilation)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Any = None, *, gradient: Tensor) -> Tensor:
-        outputs, inputs = (some_channels(each, -1, most=self.features) for each in (gradient, input))
+        outputs, inputs = (some_channels(side, -1, most=self.features) for side in (gradient, input))
         outputs, inputs = (side.reshape(self._images, -1, side.shape[-1]) for side in (outputs, inputs))
         return self._kept(weight, outputs.mT @ inputs)
 
     def _by_channel(self, parameter: Tensor, factor: Tensor | None, *, gradient: Tensor) -> Tensor:
-        own = some_channels(gradient, 1, most=CHANNELS) * (
+        weighted = some_channels(gradient, 1, most=CHANNELS) * (
             1 if factor is None else some_channels(factor, 1, most=CHANNELS)
         )
-        return self._kept(parameter, own.reshape(*own.shape[:2], -1).sum(2))
+        return self._kept(parameter, weighted.reshape(*weighted.shape[:2], -1).sum(2))

@@ -1,12 +1,12 @@
 """The tuned constants of membership inference, each with its reason. They were set on the lab's `tune` split."""
 
 # The gradients
-PASSES = 8  # Over the candidates, each at other weights and, for BatchNorm, in other company.
+PASSES = 8  # Passes over the candidates. Each uses other weights, and other batches for BatchNorm.
 BATCH, BATCH_PIXELS = 10, 2**18  # Images that go through the model together, as a client's do. Fewer if they are large.
 CHANNELS, MOST_ENTRIES = (64, 32, 16, 8), 2**17  # The most channels of each layer that keep a gradient this small.
 FEATURES = 4  # A linear layer has no kernel, so it gives this many times as many rows and columns.
 MOST_DEVIATIONS = 1600  # Single passes' gradients that are kept. The regression's time grows with their square.
-SIDE_WEIGHTS = 0.0, 1.2  # The range of a side head's loss beside the main one's. StandardRecipe recipes take 0.1 to 1.
+SIDE_WEIGHTS = 0.0, 1.2  # The range of a side head's loss beside the main one's. Usual recipes take 0.1 to 1.
 
 # The replays that find the weights for those passes
 GUESSES = {"sgd": (1, 0.01), "adam": (2, 1e-3)}  # Without the recipe: the epochs, and the rate that is tried first.

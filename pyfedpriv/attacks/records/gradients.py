@@ -49,17 +49,17 @@ def gradients_at(
     layers = [name for name in moved if update.before[name].ndim > 1] or moved
     sizes = {most: sum(_sample(update.before[name], most).numel() for name in layers) for most in CHANNELS}
     channels = next((most for most in CHANNELS if sizes[most] <= MOST_ENTRIES), CHANNELS[-1])
-    each = ImageGradients(seen, layers, [])
-    each.channels, each.features = channels, FEATURES * channels
+    per_sample = ImageGradients(seen, layers, [])
+    per_sample.channels, per_sample.features = channels, FEATURES * channels
     seen.model.load_state_dict(update.sent, strict=False)  # A layer that starts at zero hides those before it.
-    each.check(views[0][0].shape[1:])
+    per_sample.check(views[0][0].shape[1:])
     count, defence = len(views[0][0]), parse_defence(update.defence)
     size = min(BATCH, max(2, BATCH_PIXELS // views[0][0][0, 0].numel()))
     with forked_generators(device):
-        tried = trial(each, as_trained(views[0], torch.arange(2) % count, device))
+        tried = trial(per_sample, as_trained(views[0], torch.arange(2) % count, device))
         if not tried.gradients:
             raise InputError("None of the weights that the update changed affects the loss. Check the model.")
-        runner = fastest(each, tried, size, memory_budget(None, device), steady=False)
+        runner = fastest(per_sample, tried, size, memory_budget(None, device), steady=False)
     seen.model.load_state_dict(update.before, strict=False)
 
     kept = torch.randperm(count)[: MOST_DEVIATIONS // passes]
@@ -70,17 +70,19 @@ def gradients_at(
         runner.reload()
         batches = torch.randperm(count).tensor_split(max(1, count // size))
         parts = (as_trained(views[number % len(views)], at, device) for at in batches)
-        for at, (found, _) in zip(batches, runner(parts), strict=True):
-            rows = torch.cat(list(found.values()), 1)
+        for at, (gradients, _) in zip(batches, runner(parts), strict=True):
+            rows = torch.cat(list(gradients.values()), 1)
             for step in defence.steps:
                 rows = step.simulate(rows)
-            own, slots = (at[:, None] == kept).nonzero().T
-            for name, part in zip(found, rows.split([part.shape[1] for part in found.values()], 1), strict=True):
+            places, slots = (at[:, None] == kept).nonzero().T
+            for name, part in zip(
+                gradients, rows.split([part.shape[1] for part in gradients.values()], 1), strict=True
+            ):
                 if name not in means:
                     means[name] = part.new_zeros(count, part.shape[1])
                     deviations[name] = part.new_zeros(passes, len(kept), part.shape[1])
                 means[name][at] += part / passes
-                deviations[name][number, slots] = part[own]
+                deviations[name][number, slots] = part[places]
     if not all(rows.sum().isfinite() for rows in means.values()):
         raise ComputationError("The model's gradient between the checkpoints is not finite. Check the checkpoints.")
     deviations = {name: rows.sub_(means[name][kept]).flatten(0, 1) for name, rows in deviations.items()}

@@ -52,48 +52,48 @@ class Weighed(NamedTuple):
     adam: bool
 
 
-def _divide_as_adam_does(found: Gradients, passes: int) -> None:
+def _divide_as_adam_does(gradients: Gradients, passes: int) -> None:
     """By the root mean square of a batch's gradient over the round, in place."""
-    for means, deviations in zip(found.means.values(), found.deviations.values(), strict=True):
+    for means, deviations in zip(gradients.means.values(), gradients.deviations.values(), strict=True):
         shared = (means.mean(0) + deviations.unflatten(0, (passes, -1)).mean(1)).square().mean(0)
         size = shared.lerp(means.square().mean(0) + deviations.square().mean(0), 1 / BATCH).sqrt()
         for rows in (means, deviations):
             rows /= size + LEAST_SIZE * size.mean() + 1e-30
 
 
-def _change(found: Gradients, update: Update) -> Tensor:
-    return torch.cat([found.sample(update.before[name] - update.sent[name]).flatten() for name in found.means])
+def _change(gradients: Gradients, update: Update) -> Tensor:
+    return torch.cat([gradients.sample(update.before[name] - update.sent[name]).flatten() for name in gradients.means])
 
 
-def _noise(found: Gradients, update: Update, payload: Payload) -> State:
+def _noise(gradients: Gradients, update: Update, payload: Payload) -> State:
     """The deviation of a defence's noise in each layer, for each member, and in the units of the gradients.
 
     The rate is unknown. It follows from the update's length, if half of the candidates are members.
     """
-    variance, change = payload.variance(update), _change(found, update)
-    variances = {name: found.sample(variance[name]) for name in found.means}
-    noise = sum(float(own.sum()) for own in variances.values())
-    expected = sum(float(len(g) / 2 * g.mean(0).square().sum() + g.var(0).sum()) for g in found.means.values())
+    variance, change = payload.variance(update), _change(gradients, update)
+    variances = {name: gradients.sample(variance[name]) for name in gradients.means}
+    noise = sum(float(layer.sum()) for layer in variances.values())
+    expected = sum(float(len(g) / 2 * g.mean(0).square().sum() + g.var(0).sum()) for g in gradients.means.values())
     signal = max(float(change.square().sum()) - noise, LEAST_SIGNAL * noise, 1e-30)
-    return {name: (own.mean() * expected / signal).sqrt() for name, own in variances.items()}
+    return {name: (layer.mean() * expected / signal).sqrt() for name, layer in variances.items()}
 
 
-def _products(found: Gradients, update: Update, noise: State, damping: float) -> Tensor:
+def _products(gradients: Gradients, update: Update, noise: State, damping: float) -> Tensor:
     """The inner products of the mean gradients, the deviations, the starting weights and the update, in that order.
 
     Each layer is whitened in place by the deviations and the noise, which are what the means cannot explain. It is then
     scaled so that the update is equally large in all layers' entries.
     """
     total, entries = torch.zeros(()), 0.0
-    for name, means in found.means.items():
-        start, deviations = found.sample(update.before[name]), found.deviations[name]
+    for name, means in gradients.means.items():
+        start, deviations = gradients.sample(update.before[name]), gradients.deviations[name]
         spread = deviations[torch.randperm(len(deviations))[:WHITENING_ROWS]]
         whitening = Whitening(spread + noise.get(name, 0) * torch.randn_like(spread), [tuple(start.shape)], damping)
-        ends = torch.stack([start, start - found.sample(update.sent[name])]).flatten(1)
-        for some in (some for own in (means, deviations, ends) for some in own.split(WHITENING_ROWS)):
+        ends = torch.stack([start, start - gradients.sample(update.sent[name])]).flatten(1)
+        for some in (some for rows in (means, deviations, ends) for some in rows.split(WHITENING_ROWS)):
             some.copy_(whitening(some))
         weight = 1 / (float(ends[-1].square().mean()) + 1e-30)
-        for parts in zip(*(own.split(_COLUMNS, 1) for own in (means, deviations, ends)), strict=True):
+        for parts in zip(*(rows.split(_COLUMNS, 1) for rows in (means, deviations, ends)), strict=True):
             total = gram(torch.cat(parts)).mul_(weight).add_(total)
         entries += weight * start.numel()
     return total.cpu() / entries
@@ -120,9 +120,9 @@ def log_odds(amounts: np.ndarray, variances: np.ndarray) -> np.ndarray:
 
 def _used_adam(task: Task, update: Update, view: View, device: torch.device) -> bool:
     some = torch.randperm(max(PILOT, len(view[0])))[:PILOT] % len(view[0])
-    found = gradients_at(task, update, [(view[0][some], view[1][some])], [{}], 1, device)
-    rows = torch.cat(list(found.means.values()), 1)
-    return looks_like_adam(_change(found, update), rows, parse_defence(update.defence).random)
+    gradients = gradients_at(task, update, [(view[0][some], view[1][some])], [{}], 1, device)
+    rows = torch.cat(list(gradients.means.values()), 1)
+    return looks_like_adam(_change(gradients, update), rows, parse_defence(update.defence).random)
 
 
 def weigh(
@@ -147,11 +147,11 @@ def weigh(
         adam, passes = _used_adam(heads.task, update, shown[0], device), max(PASSES, len(shown))
         trained = task if task.train else heads.task
         points = waypoints(trained, update, views[0], passes, size if task.train else min(size, CLIENT_SIZE), adam)
-        found = gradients_at(heads.task, update, shown, heads.varied(points, passes), passes, device)
+        gradients = gradients_at(heads.task, update, shown, heads.varied(points, passes), passes, device)
         if adam:
-            _divide_as_adam_does(found, passes)
-        noise = _noise(found, update, Payload(task.model, defence)) if defence.changes_entries else {}
-        products = _products(found, update, noise, ADAM_DAMPING if adam else DAMPING)
+            _divide_as_adam_does(gradients, passes)
+        noise = _noise(gradients, update, Payload(task.model, defence)) if defence.changes_entries else {}
+        products = _products(gradients, update, noise, ADAM_DAMPING if adam else DAMPING)
     terms, target = products[:-1, :-1], products[:-1, -1]
     ridges = torch.full_like(target, ADAM_RIDGE if adam else DEVIATION_RIDGE)
     ridges[:count], ridges[-1] = RIDGE, 1e-6 * terms[-1, -1] + 1e-30

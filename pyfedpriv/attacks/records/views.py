@@ -26,8 +26,10 @@ def as_trained(view: View, chosen: Tensor, device: torch.device) -> View:
 
 def rendered(groups: list[Candidates], conditions: Conditions, generator: np.random.Generator) -> list[View]:
     """Masks under the fitted imaging, with fresh noise in each view."""
-    draws = [[own.batches(generator)(len(own), conditions) for own in groups] for _ in range(RENDERS)]
-    sides = [[torch.from_numpy(np.concatenate(side))[:, None] for side in zip(*own, strict=True)] for own in draws]
+    draws = [[group.batches(generator)(len(group), conditions) for group in groups] for _ in range(RENDERS)]
+    sides = [
+        [torch.from_numpy(np.concatenate(side))[:, None] for side in zip(*batches, strict=True)] for batches in draws
+    ]
     return [(images, masks) for images, masks in sides]
 
 
@@ -42,7 +44,7 @@ def _distinct(views: list[View]) -> list[View]:
 
 def replayed(task: Task, views: list[View], size: int, seed: int, progress: Progress) -> list[View]:
     """Replay the task's recipe on each candidate, for a client of that `size`. The views are the model's own inputs."""
-    observer, count, found = RecipeObserver(task), len(views[0][0]), []
+    observer, count, by_candidate = RecipeObserver(task), len(views[0][0]), []
     device, steps = next(task.model.parameters()).device, VIEW_STEPS
     with contained(recipe_title(task), seed):
         for index in range(count):
@@ -51,12 +53,14 @@ def replayed(task: Task, views: list[View], size: int, seed: int, progress: Prog
             shown = [
                 observer.replay(image, label, size, steps if len(views) == 1 else 1) for (image,), (label,) in examples
             ]
-            own = _distinct([view for some in shown for view in some])[:VIEWS]
-            found.append([(inputs.cpu().half(), labels.cpu()) for inputs, labels in own])
-            if index == VIEWS and max(map(len, found)) == 1:
+            distinct = _distinct([view for some in shown for view in some])[:VIEWS]
+            by_candidate.append([(inputs.cpu().half(), labels.cpu()) for inputs, labels in distinct])
+            if index == VIEWS and max(map(len, by_candidate)) == 1:
                 steps = 1  # The recipe does not augment.
     progress("Replaying the training on each candidate", count, count)
-    if len({own[0][0].shape for own in found}) > 1:
+    if len({seen[0][0].shape for seen in by_candidate}) > 1:
         raise InputError(f"{recipe_title(task)} shows the model images of changing sizes. Leave out --train.")
-    chosen = [[own[number % len(own)] for own in found] for number in range(max(map(len, found)))]
-    return [(torch.stack([inputs for inputs, _ in own]), torch.stack([labels for _, labels in own])) for own in chosen]
+    chosen = [[seen[number % len(seen)] for seen in by_candidate] for number in range(max(map(len, by_candidate)))]
+    return [
+        (torch.stack([inputs for inputs, _ in view]), torch.stack([labels for _, labels in view])) for view in chosen
+    ]

@@ -44,7 +44,7 @@ from .under_cover import CoveredClients, against_the_mixture
 
 
 def _passes(calibrated: Calibrated) -> bool:
-    return any(each.share > each.present_above for each in calibrated.estimates)
+    return any(estimate.share > estimate.present_above for estimate in calibrated.estimates)
 
 
 class _Fit(NamedTuple):
@@ -100,8 +100,8 @@ class Replayer:
         """How many rounds of that length to replay for each class, at most. A guessed recipe must fit the budget."""
         if self._settings.replays is not None:
             return self._settings.replays
-        each = next((rounds for most, rounds in ROUNDS_BY_STEPS if steps <= most), 0)
-        wanted = max(FEWEST_ROUNDS, each * self._settings.batches)
+        per_batch = next((rounds for most, rounds in ROUNDS_BY_STEPS if steps <= most), 0)
+        wanted = max(FEWEST_ROUNDS, per_batch * self._settings.batches)
         if self._task.train:
             return wanted
         affordable = int(BUDGET / (self._step_cost * steps * (len(self.unmixer.names) + 1)))
@@ -195,7 +195,7 @@ class Replayer:
         tried = self._calibrated(trying, update, self._settings.false_alarms / 2)
         if _passes(mixed) or not (_passes(tried) and min(tried.ratios.values()) <= WORST_RATIO):
             return mixed
-        estimates = [dataclasses.replace(each, absent_below=0.0) for each in tried.estimates]
+        estimates = [dataclasses.replace(estimate, absent_below=0.0) for estimate in tried.estimates]
         return dataclasses.replace(tried, estimates=estimates)
 
     def unmix(self, update: Update, progress: Progress = silent, insist: bool = False) -> Unmixed | None:

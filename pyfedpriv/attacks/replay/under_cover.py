@@ -33,10 +33,10 @@ class CoveredClients:
     def draw(self, mixture: Mixture, number: int) -> Batch:
         # A few real pairs may show no outline, and a client that could not make a cover sends no covered update.
         for turn in range(_TRIES):
-            if shows_outline((own := self._own.draw(mixture, number + turn * 2**32)).masks).any():
+            if shows_outline((pairs := self._own.draw(mixture, number + turn * 2**32)).masks).any():
                 break
         generator = stream(self._seed, "cover", number)
-        images, masks = covered(own, self._classes, self._keep, generator, max(self.size, len(self._classes)))
+        images, masks = covered(pairs, self._classes, self._keep, generator, max(self.size, len(self._classes)))
         return Batch(self._fed(images), masks)
 
     def fingerprint(self) -> str:
@@ -54,13 +54,13 @@ def against_the_mixture(calibrated: Calibrated, joint: np.ndarray | None = None)
     there is added to its part.
     """
     classes, estimates = len(calibrated.estimates), []
-    for index, own in enumerate(calibrated.estimates):
-        shift, above = 0.0, 1 / classes + own.present_above
+    for index, estimate in enumerate(calibrated.estimates):
+        shift, above = 0.0, 1 / classes + estimate.present_above
         if joint is not None:
             part = float(joint[-1].clip(0, 1)) / classes
-            shift, above = joint[index] + part - own.share, part + max(part * classes, own.present_above)
-        share, low, high = np.clip(np.array([own.share, own.low, own.high]) + shift, 0, 1).tolist()
+            shift, above = joint[index] + part - estimate.share, part + max(part * classes, estimate.present_above)
+        share, low, high = np.clip(np.array([estimate.share, estimate.low, estimate.high]) + shift, 0, 1).tolist()
         estimates.append(
-            replace(own, share=share, low=low, high=high, present_above=above, lowest=above, absent_below=0.0)
+            replace(estimate, share=share, low=low, high=high, present_above=above, lowest=above, absent_below=0.0)
         )
     return replace(calibrated, estimates=estimates, listed=True)

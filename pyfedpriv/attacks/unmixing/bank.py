@@ -46,7 +46,9 @@ def decoys(draws: list[Draw], generator: np.random.Generator) -> Draw:
 def sketch(probe: Probe, classes: list[Candidates], conditions: Conditions, seed: int) -> Bank:
     """A bank of one batch for each class, enough to compare conditions. All conditions see the same priors."""
     twins = rendered_twins(classes)
-    draws = [own.batches(stream(seed, "sketch", index)) for index, own in (*enumerate(classes), *twins.items())]
+    draws = [
+        examples.batches(stream(seed, "sketch", index)) for index, examples in (*enumerate(classes), *twins.items())
+    ]
     labels = np.repeat([*range(len(classes)), *[-1] * len(twins)], BATCH)
     conditions = rendering_on(probe.device, conditions)
     effects = joined(list(probe.each(draw(BATCH, conditions) for draw in draws)))
@@ -63,18 +65,18 @@ def simulate(
     """
     generator, count, plans = stream(seed, "bank"), len(folds[0]), []
     for fold, classes in enumerate(folds):
-        draws, twins = [own.batches(generator) for own in classes], rendered_twins(classes)
+        draws, twins = [examples.batches(generator) for examples in classes], rendered_twins(classes)
         plans += [
-            [(own, draw)] for own, draw in enumerate([*draws, decoys(draws, generator)]) for _ in range(batches - 1)
+            [(label, draw)] for label, draw in enumerate([*draws, decoys(draws, generator)]) for _ in range(batches - 1)
         ]
         plans += [[(-1, draw)] for twin in twins.values() for draw in [twin.batches(generator)] * (batches - 1)]
-        for own in () if whole else range(count):
-            plans.append([(index, draws[index]) for index in (own, (own + 1 + fold % (count - 1)) % count)])
+        for first in () if whole else range(count):
+            plans.append([(index, draws[index]) for index in (first, (first + 1 + fold % (count - 1)) % count)])
 
     def drawn(plan: list[tuple[int, Draw]]) -> Batch:
         near = rendering_on(probe.device, conditions.jittered(generator))
         parts = zip(*(draw(BATCH // len(plan), near) for _, draw in plan), strict=True)
-        return Batch(*(torch.cat([on_device(each, probe.device).float() for each in part]) for part in parts))  # type: ignore[arg-type]
+        return Batch(*(torch.cat([on_device(values, probe.device).float() for values in part]) for part in parts))  # type: ignore[arg-type]
 
     rows = []
     for effects in probe.each(map(drawn, plans)):

@@ -89,14 +89,14 @@ class _Clients:
         return float(min(reading.left / total / np.median(left / np.abs(totals).clip(1e-30)), NO_FIT))
 
 
-def _astray(shares: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """How much goes, with either sign, to classes that are not `found`. The decoys count twice."""
-    return np.abs(shares) @ np.append(~found, 2)
+def _astray(shares: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """How much goes, with either sign, to classes that are not `present`. The decoys count twice."""
+    return np.abs(shares) @ np.append(~present, 2)
 
 
-def _widened(estimate: Estimate, found: float) -> Estimate:
+def _widened(estimate: Estimate, present_share: float) -> Estimate:
     """What a poor fit scatters over the decoys and the classes that are not found may belong to those that are."""
-    high = max(estimate.high, estimate.share / found)
+    high = max(estimate.high, estimate.share / present_share)
     return replace(estimate, low=max(0.0, estimate.low - FOUND_MARGIN), high=min(1.0, high + FOUND_MARGIN))
 
 
@@ -116,24 +116,24 @@ def calibrate(
     """
     clients = _Clients(readings[0].batch_amounts.shape, seed)
     ratios = np.array([clients.residual_ratio(reading, defended) for reading in readings])
-    stretches, each = ratios.clip(1), np.stack([_shares(reading.amounts) for reading in readings])
-    rough = _composition(each[ratios.argmin()])
+    stretches, reading_shares = ratios.clip(1), np.stack([_shares(reading.amounts) for reading in readings])
+    rough = _composition(reading_shares[ratios.argmin()])
     errors = np.array([np.mean((clients.found(reading, rough) - rough) ** 2) for reading in readings]) + 1e-12
     weights = (ratios <= max(WORST_RATIO, ratios.min())) / (errors * stretches**2)
     weights /= weights.sum()
-    shares, stretch, margin = weights @ each, weights @ stretches, TILE_MARGIN * tiles
+    shares, stretch, margin = weights @ reading_shares, weights @ stretches, TILE_MARGIN * tiles
     if adam:
         stretch, margin = stretch**0.5, margin + ADAM_MARGIN
 
     def simulated(index: int, share: float) -> np.ndarray:
         """What is found of one class when it has this share, and the others keep their proportions."""
         truth = np.insert(_composition(np.delete(shares, index)) * (1 - share), index, share)
-        found = weights @ np.stack([clients.found(reading, truth)[:, index] for reading in readings])
-        return found.mean() + stretch * (found - found.mean())
+        estimated = weights @ np.stack([clients.found(reading, truth)[:, index] for reading in readings])
+        return estimated.mean() + stretch * (estimated - estimated.mean())
 
-    def bound(found: np.ndarray, level: float) -> float:
+    def bound(estimated: np.ndarray, level: float) -> float:
         """A normal quantile: the folds are too few for an empirical one."""
-        return float(found.mean() + ndtri(level) * found.std() + np.sign(level - 0.5) * margin)
+        return float(estimated.mean() + ndtri(level) * estimated.std() + np.sign(level - 0.5) * margin)
 
     estimates = []
     for index, share in enumerate(shares[:-1].clip(0, 1).tolist()):
@@ -145,13 +145,16 @@ def calibrate(
         interval = float(np.clip(low, 0, share)), min(1.0, max(high, share) / (ADAM_KEPT if adam else 1))
         absent = (absent_below, LEAST_SHARE) if share < absent_below else absence(interval[1])
         estimates.append(Estimate(share, *interval, present_above, *absent, without, least, float(without.std())))
-    above = np.array([each.share > each.present_above for each in estimates])
+    above = np.array([estimate.share > estimate.present_above for estimate in estimates])
     alike = _composition(shares * np.append(above, False))
     usual = _astray(np.tensordot(weights, [clients.found(reading, alike) for reading in readings], 1), above)
     astray = _astray(shares, above) + RATIO_WEIGHT * (weights @ stretches - 1) - np.quantile(usual, 0.9)
     listed = bool(astray < MOST_ASTRAY + ADAM_ASTRAY * adam + TILE_ASTRAY * tiles)
-    found = sum(each.share for each in estimates if each.share > each.present_above)
-    estimates = [_widened(each, found) if each.share > each.present_above else each for each in estimates]
+    present_share = sum(estimate.share for estimate in estimates if estimate.share > estimate.present_above)
+    estimates = [
+        _widened(estimate, present_share) if estimate.share > estimate.present_above else estimate
+        for estimate in estimates
+    ]
     names = [reading.evidence for reading in readings]
     return Calibrated(
         estimates,
@@ -165,8 +168,8 @@ def calibrate(
 def pooled(rounds: Sequence[Sequence[Reading]]) -> list[Reading]:
     """The mean readings of several rounds. They have the same simulated cells, so only a defence's noise shrinks."""
     fields, readings = ("amounts", "left", "batch_amounts", "batch_products", "scatter"), []
-    for name in dict.fromkeys(one.evidence for own in rounds for one in own):
-        same = [one for own in rounds for one in own if one.evidence == name]
+    for name in dict.fromkeys(one.evidence for of_round in rounds for one in of_round):
+        same = [one for of_round in rounds for one in of_round if one.evidence == name]
         means = {field: np.mean([getattr(one, field) for one in same], 0) for field in fields}
         readings.append(Reading(name, **means | {"scatter": means["scatter"] / len(same)}))
     return readings

@@ -1,4 +1,9 @@
-"""Which cells of one class a client held: the same regression, with every cell a class of its own."""
+"""Which cells of one class a client held: the same regression, with every cell a class of its own.
+
+`records` takes masks too, and is not used here because it does worse under BatchNorm. For one round of clients that
+held 50 of 100 cells at 32 pixels, in three classes, its mean AUC was 0.63 against this one's 0.72 with BatchNorm, and
+0.92 against 0.91 with GroupNorm. It took twice as long.
+"""
 
 import dataclasses
 
@@ -65,7 +70,9 @@ def cell_weights(unmixer: Unmixer, update: Update, label: str, fitted: Fitted) -
     del pilot
 
     renders = int(np.clip(CELL_IMAGES // len(cells), *CELL_RENDERS))
-    groups = [cells] * renders + [own[[i % len(own) for i in range(OTHER_IMAGES)]] for own in others.values()]
+    groups = [cells] * renders + [
+        examples[[i % len(examples) for i in range(OTHER_IMAGES)]] for examples in others.values()
+    ]
     clients = np.arange(len(others) + 1).repeat([renders * len(cells)] + [OTHER_IMAGES] * len(others))
     classes = np.where(clients, clients + len(cells) - 1, np.arange(len(clients)) % len(cells))
     bank = Bank(joined([_effects(probe, group, conditions, generator) for group in groups]), classes, 0 * classes)
@@ -76,7 +83,9 @@ def cell_weights(unmixer: Unmixer, update: Update, label: str, fitted: Fitted) -
 
 def _parts(amounts: np.ndarray, covariance: np.ndarray, cells: int) -> np.ndarray:
     """Cells that are hard to tell apart are drawn towards their common mean."""
-    own, covariance = amounts[:cells], covariance[:cells, :cells]
+    cell_amounts, covariance = amounts[:cells], covariance[:cells, :cells]
     pull = SHRINKAGE / max(np.median(np.linalg.eigvalsh(covariance)), 1e-30)
-    shrunk = np.linalg.solve(np.eye(cells) + pull * covariance, own - own.mean()) + own.mean()
+    shrunk = (
+        np.linalg.solve(np.eye(cells) + pull * covariance, cell_amounts - cell_amounts.mean()) + cell_amounts.mean()
+    )
     return shrunk / max(abs(amounts.sum()), 1e-30)

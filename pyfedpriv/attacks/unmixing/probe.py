@@ -29,16 +29,26 @@ def joined(parts: list[Effects]) -> Effects:
 
 
 class Probe:
-    """The model at an update's starting weights, watched at a sample of the weights that the update moved."""
+    """The model at an update's starting weights, watched at a sample of the weights that the update moved.
+
+    The first normalisation's statistics show the images' own brightness and contrast, and the later ones their shapes.
+    So the first counts only where `brightness_tells` the class, and is not an accident of the microscope.
+    """
 
     def __init__(
-        self, task: Task, update: Update, device: torch.device, memory: float | None = None, entries: int = ENTRIES
+        self,
+        task: Task,
+        update: Update,
+        device: torch.device,
+        memory: float | None = None,
+        entries: int = ENTRIES,
+        brightness_tells: bool = False,
     ) -> None:
         self.task, self.device = observed_task(task, update, device), device
-        for own, given in zip(self.task.model.parameters(), task.model.parameters(), strict=True):
-            own.requires_grad_(False)
+        for parameter, given in zip(self.task.model.parameters(), task.model.parameters(), strict=True):
+            parameter.requires_grad_(False)
             if device.type == "cpu":  # The model's own layout. A GPU sets clients side by side, in the plain one.
-                own.data = torch.empty_like(given, dtype=own.dtype, device=device).copy_(own)
+                parameter.data = torch.empty_like(given, dtype=parameter.dtype, device=device).copy_(parameter)
         self._momenta = {
             name: module.momentum
             for name, module in task.model.named_modules()
@@ -66,8 +76,7 @@ class Probe:
         self.batch = int(np.clip(self._budget // self._trial.image_bytes, 2, BATCH))
         self._columns = self._plain.columns = _chosen_columns(self._trial.gradients, entries)
         self._runner: Runner | None = None  # Chosen when it is first needed.
-        # The first normalisation sees the images' own brightness and contrast, and the later ones their shapes.
-        self._norms = list(self._trial.moments)[1:]
+        self._norms = list(self._trial.moments)[0 if brightness_tells else 1 :]
         self._keys = [(name, f"{name}.running_{moment}") for name in self._norms for moment in ("mean", "var")]
         self.start, self.running = self.sampled(update.before)
 
@@ -93,7 +102,9 @@ class Probe:
         """From now on, watch only these columns."""
         kept = torch.zeros_like(self.start, dtype=torch.bool).index_fill_(0, entries, True)
         parts = kept.split([len(columns) for columns in self._columns.values()])
-        self._columns = {name: own[part] for (name, own), part in zip(self._columns.items(), parts, strict=True)}
+        self._columns = {
+            name: columns[part] for (name, columns), part in zip(self._columns.items(), parts, strict=True)
+        }
         self.start, self._plain.columns, self._runner = self.start[kept], self._columns, None
 
     def __call__(self, batch: Batch) -> Effects:

@@ -56,7 +56,7 @@ class Regression:
             change, variance = noise
             if most and most < len(change):
                 self._columns = (rows.square().mean(0) / variance.clamp_min(1e-20)).topk(most, sorted=False).indices
-            rows, change, variance = (each[..., self._columns] for each in (rows, change, variance))
+            rows, change, variance = (values[..., self._columns] for values in (rows, change, variance))
             self._amount = 1.0 if is_mean else _amount(class_means(rows, classes)[bool(bank.twins) :], change, variance)
             self._noise = (variance.double() * _BATCHES / self._amount**2).clamp(max=1e24).float()  # Of one batch.
         # The ridge, in these units, then stands for the noise as well.
@@ -115,12 +115,14 @@ class Regression:
         pure, folds = (np.ptp(classes, axis=1) == 0) & (classes[:, 0] >= 0), bank.folds[::size]
         variance, fits = self._noise / self._units.square(), []
         for fold in np.unique(folds):
-            given, own = bank.folds != fold, batches[pure & (folds == fold)]
+            given, held_out = bank.folds != fold, batches[pure & (folds == fold)]
             mixture = self.mixture.among(given[self._listed], self._free_rows(given))
-            amounts, products = mixture.fit(own)
+            amounts, products = mixture.fit(held_out)
             if variance.any():
-                draws = torch.from_numpy(stream(0, "defence", int(fold)).standard_normal(own.shape, np.float32)).to(own)
-                products = mixture.fit(own + draws * functional.pad(variance, (0, int(self._is_mean))).sqrt())[1]
+                draws = torch.from_numpy(
+                    stream(0, "defence", int(fold)).standard_normal(held_out.shape, np.float32)
+                ).to(held_out)
+                products = mixture.fit(held_out + draws * functional.pad(variance, (0, int(self._is_mean))).sqrt())[1]
             fits.append((amounts, products))
         return *map(np.stack, zip(*fits, strict=True)), self.mixture.scatter(variance / _BATCHES)
 

@@ -35,8 +35,8 @@ class _OnDevice(Conditions):
     device: torch.device
 
     def render(self, masks: np.ndarray, generator: np.random.Generator) -> Any:
-        own = torch.Generator(self.device).manual_seed(int(generator.integers(2**63)))
-        return render(masks, self.imaging, own, self.greys)
+        device_generator = torch.Generator(self.device).manual_seed(int(generator.integers(2**63)))
+        return render(masks, self.imaging, device_generator, self.greys)
 
 
 def rendering_on(device: torch.device, conditions: Conditions) -> Conditions:

@@ -17,13 +17,15 @@ def check_priors(priors: Priors, settings: Attack, simulated: bool = False) -> N
     if len({isinstance(examples, Items) for examples in priors.values()}) > 1:
         raise InputError("Some classes come from datasets and others from folders. Read them all in one way.")
     halves = (1 + simulated) * (settings.method != "inversion")
-    for name, own in priors.items():
-        counts = {"cells" if isinstance(own, Tiles) else "priors": own.distinct, "images": own.most_parts}
-        for (unit, found), needed in zip(counts.items(), (LEAST_PRIORS * halves, 2 * own.real * halves), strict=True):
-            if found < needed:
+    for name, members in priors.items():
+        counts = {"cells" if isinstance(members, Tiles) else "priors": members.distinct, "images": members.most_parts}
+        for (unit, count), needed in zip(
+            counts.items(), (LEAST_PRIORS * halves, 2 * members.real * halves), strict=True
+        ):
+            if count < needed:
                 raise InputError(
-                    f"The class {name} has {found} distinct {unit}, and needs {needed} to calibrate a verdict"
-                    f"{', as a simulation takes half' * simulated}. Add {needed - found} more, or use "
+                    f"The class {name} has {count} distinct {unit}, and needs {needed} to calibrate a verdict"
+                    f"{', as a simulation takes half' * simulated}. Add {needed - count} more, or use "
                     "--method inversion."
                 )
     if (label := settings.unmixing.single_cells) is None:

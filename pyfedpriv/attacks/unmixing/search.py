@@ -15,9 +15,9 @@ def search(unexplained: Callable[[Conditions], float], axes: Collection[str], la
 
     def improve(candidates: Sequence[Conditions]) -> bool:
         nonlocal best
-        found = min(candidates, key=unexplained, default=best)
-        if better := unexplained(found) < WORTH_A_STEP * unexplained(best):
-            best = found
+        nearest = min(candidates, key=unexplained, default=best)
+        if better := unexplained(nearest) < WORTH_A_STEP * unexplained(best):
+            best = nearest
         return better
 
     def along(axis: str, steps: Sequence[int]) -> list[Conditions]:

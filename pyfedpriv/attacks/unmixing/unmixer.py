@@ -12,6 +12,7 @@ from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, highest_label
+from ...data.datasets import Items
 from ...defences import parse_defence
 from ...defences.payload import Payload
 from ...engine.race import Choice
@@ -70,15 +71,19 @@ class Unmixer:
         self.task, self.settings, self.seed = task, settings, seed
         self._moved, self._payload = update.moved(task.model), Payload(task.model, parse_defence(update.defence))
         self._defended = self._payload.defence.changes_entries
-        self.probe = Probe(task, update, device, settings.inversion.memory, WIDE_ENTRIES if self._defended else ENTRIES)
+        entries = WIDE_ENTRIES if self._defended else ENTRIES
+        from_datasets = all(isinstance(examples, Items) for examples in priors.values())
+        self.probe = Probe(task, update, device, settings.inversion.memory, entries, brightness_tells=from_datasets)
         self._progress: Progress = silent
         # In an order that their names have no part in.
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))
         self.classes = [priors[name].shuffled(seed, "sketch") for name in self.names]
-        self.axes = [axis for axis in REACH if any(axis in own.axes for own in self.classes)]
+        self.axes = [axis for axis in REACH if any(axis in examples.axes for examples in self.classes)]
         self._labels = highest_label(self.classes) if self.axes else 1  # Whose greys are searched for.
-        count = min(FOLDS, *(own.most_parts for own in self.classes))
-        self.folds = list(map(list, zip(*(own.dealt(count, seed, "folds") for own in self.classes), strict=True)))
+        count = min(FOLDS, *(examples.most_parts for examples in self.classes))
+        self.folds = list(
+            map(list, zip(*(examples.group_k_fold(count, seed, "folds") for examples in self.classes), strict=True))
+        )
         # A sketch takes 0.7 MB for each class, or 5 against a defence. A bank and its regression take 13 each.
         self._sketch = lru_cache(max(16, (48 if self._defended else 384) // len(priors)))(self._new_sketch)
         self._bank = lru_cache(1)(self._new_bank)
@@ -86,8 +91,8 @@ class Unmixer:
 
     def serves(self, update: Update) -> bool:
         """Whether the update starts from these weights, moves the same ones, and declares the same defence."""
-        own = self.probe.task.model.state_dict()
-        same = all(value.equal(update.before[name].to(value)) for name, value in own.items())
+        start = self.probe.task.model.state_dict()
+        same = all(value.equal(update.before[name].to(value)) for name, value in start.items())
         return (
             same
             and self.probe.sampled(update.before).statistics.equal(self.probe.running)
@@ -109,21 +114,27 @@ class Unmixer:
 
     def _on_weights(self, bank: Bank, adam: bool, noise: tuple[Effects, Effects] | None) -> Regression:
         """The starting weights are a free row, which takes up weight decay. Under Adam all entries stand out alike."""
-        rows, own = as_adam_moves(bank) if adam else bank.effects.weights, noise and (noise[0][0], noise[1][0])
-        return Regression(rows, bank, self.probe.start[None], noise=own, most=None if adam else ENTRIES)
+        rows, weight_noise = as_adam_moves(bank) if adam else bank.effects.weights, noise and (noise[0][0], noise[1][0])
+        return Regression(rows, bank, self.probe.start[None], noise=weight_noise, most=None if adam else ENTRIES)
 
     def _new_regressions(self, noise: tuple[Effects, Effects] | None, fitted: Fitted) -> list[Regression]:
         bank = self._bank(fitted.conditions) if noise else self._new_bank(fitted.conditions)
-        rows, found = bank.effects.statistics, [self._on_weights(bank, fitted.adam, noise)]
+        rows, regressions = bank.effects.statistics, [self._on_weights(bank, fitted.adam, noise)]
         if rows.numel() and (not noise or len(noise[0].statistics)):
-            own, is_mean = noise and (noise[0][1], noise[1][1]), not self._payload.defence.keeps_counters
-            found.append(Regression(rows, bank, rows[:0], is_mean=is_mean, noise=own))
-        return found
+            statistics_noise, is_mean = noise and (noise[0][1], noise[1][1]), not self._payload.defence.keeps_counters
+            regressions.append(Regression(rows, bank, rows[:0], is_mean=is_mean, noise=statistics_noise))
+        return regressions
 
     def regressions(self, update: Update, fitted: Fitted) -> list[tuple[str, Regression, torch.Tensor]]:
         """For each kind of evidence that the update holds: its name, its regression, and the update's effects."""
-        found = self._new_regressions(noise, fitted) if (noise := self._noise(update)) else self._undefended(fitted)
-        return [each for each in zip(Effects._fields, found, self.probe.read(update), strict=False) if len(each[2])]
+        regressions = (
+            self._new_regressions(noise, fitted) if (noise := self._noise(update)) else self._undefended(fitted)
+        )
+        return [
+            evidence
+            for evidence in zip(Effects._fields, regressions, self.probe.read(update), strict=False)
+            if len(evidence[2])
+        ]
 
     def looks_like_adam(self, update: Update) -> bool:
         gradients = torch.cat([self._sketch(start).effects.weights for start in starts(self._labels)])
@@ -160,7 +171,10 @@ class Unmixer:
         return Fitted(best, adam), uphill
 
     def readings(self, update: Update, fitted: Fitted) -> list[Reading]:
-        return [Reading(name, *own.fit(seen), *own.validation) for name, own, seen in self.regressions(update, fitted)]
+        return [
+            Reading(name, *regression.fit(seen), *regression.validation)
+            for name, regression, seen in self.regressions(update, fitted)
+        ]
 
     def calibrated(self, readings: list[Reading], adam: bool) -> Calibrated:
         rate = self.settings.unmixing.false_alarms

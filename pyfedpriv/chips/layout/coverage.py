@@ -25,7 +25,9 @@ class Polygons:
 
     @staticmethod
     def of(outlines: Sequence[np.ndarray]) -> "Polygons":
-        return Polygons(np.concatenate([np.empty((0, 2)), *outlines]), np.array([len(each) for each in outlines], int))
+        return Polygons(
+            np.concatenate([np.empty((0, 2)), *outlines]), np.array([len(outline) for outline in outlines], int)
+        )
 
     @staticmethod
     def joined(parts: Sequence["Polygons"]) -> "Polygons":

@@ -118,18 +118,18 @@ def _draw_library(library: Library, request: Request) -> Drawing:
     else:
         chosen = one_row_high(chosen)
         drawn = {name: library.draw_to_scale(layers[0], chosen, shape[1], scale) for name, layers in classes.items()}
-    for name, own in drawn.items():
-        if not own.masks:
+    for name, masks in drawn.items():
+        if not masks.masks:
             raise InputError(
                 f"{library.source}: the class {name} would be empty, as none of the {len(chosen)} selected cells shows "
                 "its layer. Try --select all, a larger --size, or another layer."
             )
     summary = f"{len(library.cells)} cells, {len(boxes)} with an outline, {len(chosen)} selected."
     if scale is None:
-        return Drawing({name: own.stacked() for name, own in drawn.items()}, summary, "masks", drawn)
+        return Drawing({name: layer_masks.stacked() for name, layer_masks in drawn.items()}, summary, "masks", drawn)
     priors: Priors = {
-        name: tiled(own.cells(shape[1], scale), count, shape, stream(request.seed, "tiles"))
-        for name, own in drawn.items()
+        name: tiled(layer_masks.cells(shape[1], scale), count, shape, stream(request.seed, "tiles"))
+        for name, layer_masks in drawn.items()
     }
     return Drawing(priors, summary, "cells", drawn)
 
@@ -152,22 +152,22 @@ def _draw_designs(paths: Sequence[Path], request: Request, warn: Log) -> Drawing
             warn(f"{path}: {small} of its {len(hierarchy.tops)} top cells gave nothing, being smaller than a piece.")
         designs = [design for design in designs if design.name not in windows]
         windows |= {design.name: design.columns * design.rows for design in designs}
-        _require_room(sum(min(count, each) for each in windows.values()), request)
+        _require_room(sum(min(count, available) for available in windows.values()), request)
         for name, layers in request.classes.items():
             indices = [LayerIndex(hierarchy, layer) for layer in layers]
             for design in designs:
-                own, gave_up = design.draw(indices, count, request.seed)
-                if gave_up or len(own.masks) < (request.limit or 1):
+                masks, gave_up = design.draw(indices, count, request.seed)
+                if gave_up or len(masks.masks) < (request.limit or 1):
                     cause = "a long run of others was" if gave_up else "any others are"
                     warn(
-                        f"{path}: {design.cell} gave {len(own.masks)} pieces of {name}. It has room for "
+                        f"{path}: {design.cell} gave {len(masks.masks)} pieces of {name}. It has room for "
                         f"{windows[design.name]:,}, and {cause} blank or repeated."
                     )
-                drawn[name].masks |= own.masks
-                drawn[name].empty += own.empty
-                drawn[name].identical += own.identical
-    for name, own in drawn.items():
-        if not own.masks:
+                drawn[name].masks |= masks.masks
+                drawn[name].empty += masks.empty
+                drawn[name].identical += masks.identical
+    for name, masks in drawn.items():
+        if not masks.masks:
             raise InputError(
                 f"{_source(paths)}: the class {name} would be empty, as its layer covers half of no pixel in the "
                 "pieces tried. Lower --nm-per-pixel, or try another layer."
@@ -177,4 +177,4 @@ def _draw_designs(paths: Sequence[Path], request: Request, warn: Log) -> Drawing
         f"{len(windows)} design{'s' * (len(windows) > 1)}, with room for {sum(windows.values()):,} pieces of "
         f"{width:g} by {height:g} micrometres."
     )
-    return Drawing({name: own.stacked() for name, own in drawn.items()}, summary, "pieces", drawn)
+    return Drawing({name: layer_masks.stacked() for name, layer_masks in drawn.items()}, summary, "pieces", drawn)

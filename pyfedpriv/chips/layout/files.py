@@ -48,13 +48,13 @@ def count_layers(cells: Iterable[gdstk.Cell]) -> LayerCounts:
     users: Counter[Layer] = Counter()
     shapes: Counter[Layer] = Counter()
     for cell in cells:
-        own: Counter[Layer] = Counter()
+        in_cell: Counter[Layer] = Counter()
         for polygon in cell.polygons:
-            own[polygon.layer, polygon.datatype] += polygon.repetition.size or 1
+            in_cell[polygon.layer, polygon.datatype] += polygon.repetition.size or 1
         for path in cell.paths:
-            own[path.layers[0], path.datatypes[0]] += path.repetition.size or 1
-        shapes.update(own)
-        users.update(own.keys())
+            in_cell[path.layers[0], path.datatypes[0]] += path.repetition.size or 1
+        shapes.update(in_cell)
+        users.update(in_cell.keys())
     return {layer: (users[layer], shapes[layer]) for layer in sorted(shapes)}
 
 
@@ -71,11 +71,13 @@ def find_layouts(paths: Sequence[Path]) -> list[Path]:
     files = []
     for path in paths:
         if path.is_dir():
-            found = [file for file in sorted(path.rglob("*")) if _FILE_NAME.fullmatch(file.name) and file.is_file()]
-            found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-            if not found:
+            layouts = [file for file in sorted(path.rglob("*")) if _FILE_NAME.fullmatch(file.name) and file.is_file()]
+            layouts = [
+                file for file in layouts if not any(part.startswith(".") for part in file.relative_to(path).parts)
+            ]
+            if not layouts:
                 raise InputError(f"{path} holds no .gds or .oas files, gzipped or not. Name the layout files.")
-            files += found
+            files += layouts
         elif path.is_file():
             files.append(path)
         else:

@@ -88,7 +88,7 @@ class Hierarchy:
     def _add(self, outlines: list[np.ndarray], layers: list[Layer], placed: list[tuple[np.ndarray, np.ndarray]]) -> int:
         self._count(len(outlines))
         children = np.concatenate([np.empty(0, int), *(numbers for numbers, _ in placed)])
-        transforms = np.concatenate([_IDENTITY[:0], *(each for _, each in placed)])
+        transforms = np.concatenate([_IDENTITY[:0], *(transforms for _, transforms in placed)])
         block = _Block(Polygons.of(outlines), np.array(layers, int).reshape(-1, 2), children, transforms)
         lengths = (np.round(values, 6) + 0.0 for values in (block.polygons.points, transforms))  # No negative zeros.
         used = [self._digests[child][:16] for child in children.tolist()]
@@ -139,14 +139,14 @@ class LayerIndex:
         self._own: dict[int, _Boxes] = {}
         self._placed: dict[int, _Boxes] = {}
         for number, block in enumerate(hierarchy.blocks):
-            own = np.arange(len(block.layers)) if layer is None else np.flatnonzero((block.layers == layer).all(1))
+            on_layer = np.arange(len(block.layers)) if layer is None else np.flatnonzero((block.layers == layer).all(1))
             placed = np.flatnonzero(np.isfinite(self._extents[block.children, 0]))
-            if len(own) or len(placed):
+            if len(on_layer) or len(placed):
                 boxes = (
-                    block.polygons.boxes[own],
+                    block.polygons.boxes[on_layer],
                     _moved(self._extents[block.children[placed]], block.transforms[placed]),
                 )
-                self._own[number], self._placed[number] = _Boxes(boxes[0], own), _Boxes(boxes[1], placed)
+                self._own[number], self._placed[number] = _Boxes(boxes[0], on_layer), _Boxes(boxes[1], placed)
                 self._extents[number] = _around(np.concatenate(boxes))
 
     def extent(self, cell: str) -> np.ndarray | None:
@@ -164,9 +164,14 @@ class LayerIndex:
         for polygons, indices, transforms in self._search(cell, window, hasty=False):
             corners += polygons.sizes[indices].sum()
             self._require_few(corners)
-            found = polygons[indices]
-            (x, y), each = found.points.T[:, :, None], transforms.repeat(found.sizes, 0)
-            parts.append(Polygons(each[:, :, 0] * x + each[:, :, 1] * y + each[:, :, 2], found.sizes))
+            shapes = polygons[indices]
+            (x, y), point_transforms = shapes.points.T[:, :, None], transforms.repeat(shapes.sizes, 0)
+            parts.append(
+                Polygons(
+                    point_transforms[:, :, 0] * x + point_transforms[:, :, 1] * y + point_transforms[:, :, 2],
+                    shapes.sizes,
+                )
+            )
         return Polygons.joined(parts)
 
     def _search(self, cell: str, window: np.ndarray, hasty: bool) -> Iterator[tuple[Polygons, np.ndarray, np.ndarray]]:
@@ -226,9 +231,9 @@ class _Boxes:
             if self._groups is not None:
                 near = np.flatnonzero(_overlap(some, self._groups).any(0).repeat(_GROUP)[: len(boxes)])
                 boxes, numbers = boxes.take(near, axis=0), numbers[near]
-            which, found = np.nonzero(_overlap(some, boxes))
-            if len(found):
-                yield start + which, numbers[found], boxes[found]
+            which, overlapping = np.nonzero(_overlap(some, boxes))
+            if len(overlapping):
+                yield start + which, numbers[overlapping], boxes[overlapping]
 
 
 def _shapes(cell: gdstk.Cell) -> Iterator[tuple[np.ndarray, Layer, Any]]:
@@ -241,7 +246,10 @@ def _shapes(cell: gdstk.Cell) -> Iterator[tuple[np.ndarray, Layer, Any]]:
 
 def _transforms(references: list[gdstk.Reference]) -> np.ndarray:
     """A reference mirrors its cell in the x axis, then magnifies, turns and moves it."""
-    values = [(*each.origin, each.rotation, each.magnification, each.x_reflection) for each in references]
+    values = [
+        (*reference.origin, reference.rotation, reference.magnification, reference.x_reflection)
+        for reference in references
+    ]
     x, y, angle, scale, mirrored = np.array(values, float).reshape(-1, 5).T
     cos, sin, flip = scale * np.cos(angle).round(14), scale * np.sin(angle).round(14), 1 - 2 * mirrored
     return np.stack([cos, -sin * flip, x, sin, cos * flip, y], 1).reshape(-1, 2, 3)

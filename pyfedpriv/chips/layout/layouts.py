@@ -158,20 +158,22 @@ def _flattened_shapes(path: Path, cells: dict[str, gdstk.Cell]) -> int:
     shapes: dict[str, int] = {}
     corners: dict[str, int] = {}
     for name, cell in cells.items():
-        own = [(shape.repetition.size or 1, shape.size) for shape in [*cell.polygons, *cell.paths]]
+        repetitions = [(shape.repetition.size or 1, shape.size) for shape in [*cell.polygons, *cell.paths]]
         used = [(reference.repetition.size or 1, reference.cell_name) for reference in cell.references]
         depth[name] = max((depth[child] + 1 for _, child in used), default=0)
-        shapes[name] = sum(copies for copies, _ in own) + sum(copies * (shapes[child] or 1) for copies, child in used)
-        corners[name] = sum(copies * size for copies, size in own)
+        shapes[name] = sum(copies for copies, _ in repetitions) + sum(
+            copies * (shapes[child] or 1) for copies, child in used
+        )
+        corners[name] = sum(copies * size for copies, size in repetitions)
         corners[name] += sum(copies * corners[child] for copies, child in used)
-        for found, limit, what in (
+        for count, limit, what in (
             (depth[name], limits.REFERENCE_DEPTH, "levels of references"),
             (shapes[name], limits.POLYGONS_PER_CELL, "shapes"),
             (corners[name], limits.CORNERS_PER_CELL, "corners"),
         ):
-            if found > limit:
+            if count > limit:
                 raise InputError(
-                    f"{path}: {name} has {found:,} {what}, past the limit of {limit:,} {what} in a cell of a library. "
+                    f"{path}: {name} has {count:,} {what}, past the limit of {limit:,} {what} in a cell of a library. "
                     "If it is a placed design, give --design."
                 )
     return sum(shapes.values())
@@ -197,9 +199,9 @@ def _merged(layouts: dict[Path, dict[str, gdstk.Cell]]) -> dict[str, gdstk.Cell]
         for name, cell in cells.items():
             versions.setdefault(name, {})[hierarchy.fingerprint(name)] = cell
     return {
-        name if len(own) == 1 else f"{name}-{fingerprint}": cell
-        for name, own in versions.items()
-        for fingerprint, cell in own.items()
+        name if len(variants) == 1 else f"{name}-{fingerprint}": cell
+        for name, variants in versions.items()
+        for fingerprint, cell in variants.items()
     }
 
 
@@ -210,7 +212,9 @@ def _area(cell: gdstk.Cell) -> float:
 def _holds_a_design(cells: dict[str, gdstk.Cell], large: set[gdstk.Cell]) -> bool:
     placed: dict[str, int] = {}
     for name, cell in cells.items():
-        placed[name] = sum((each.repetition.size or 1) * (1 + placed[each.cell_name]) for each in cell.references)
+        placed[name] = sum(
+            (reference.repetition.size or 1) * (1 + placed[reference.cell_name]) for reference in cell.references
+        )
         if sum(polygon.repetition.size or 1 for polygon in cell.polygons) >= _DESIGN_SHAPES:
             return True
         if cell in large and placed[name] >= max(_DESIGN_PLACEMENTS, _DESIGN_REUSE * len(cell.dependencies(True))):

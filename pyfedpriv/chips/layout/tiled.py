@@ -37,7 +37,7 @@ class Tiles(Candidates):
     def most_parts(self) -> int:
         return len(self.cells)
 
-    def dealt(self, parts: int, seed: int, purpose: str) -> list["Tiles"]:
+    def group_k_fold(self, parts: int, seed: int, purpose: str) -> list["Tiles"]:
         """Every tile shows several cells, so the cells are dealt, and each part gets tiles of its own."""
         count, generator = -(-len(self) // parts), stream(seed, purpose, "tiles")
         return [

@@ -76,10 +76,10 @@ class Cells:
         rows = []
         for index in range(top // height, (top + tall - 1) // height + 1):
             row: list[np.ndarray] = []
-            width, own = 0, generator.spawn(1)[0]
+            width, row_generator = 0, generator.spawn(1)[0]
             while width < span:
-                cell = self.pictures[own.integers(len(self))][:, :: -1 if own.random() < 0.5 else 1]
-                row.append(cell if row else cell[:, own.integers(cell.shape[1]) :])
+                cell = self.pictures[row_generator.integers(len(self))][:, :: -1 if row_generator.random() < 0.5 else 1]
+                row.append(cell if row else cell[:, row_generator.integers(cell.shape[1]) :])
                 width += row[-1].shape[1]
             rows.append(np.hstack(row)[:: -1 if index % 2 else 1, :span])
         return np.vstack(rows)[top % height :][:tall].astype(np.uint8) * 255

@@ -46,7 +46,7 @@ def _blurred(pictures: np.ndarray, width: float) -> np.ndarray:
 def _field(shape: tuple[int, ...], width: float, generator: np.random.Generator) -> np.ndarray:
     """Smooth noise of deviation 1."""
     coarse = generator.standard_normal((shape[0], *(int(side / width) + 2 for side in shape[1:])), np.float32)
-    return np.stack([cv2.resize(each, shape[:0:-1], interpolation=cv2.INTER_CUBIC) for each in coarse]) / 0.87
+    return np.stack([cv2.resize(field, shape[:0:-1], interpolation=cv2.INTER_CUBIC) for field in coarse]) / 0.87
 
 
 def _signals(shapes: np.ndarray) -> list[np.ndarray]:
@@ -118,7 +118,7 @@ class Microscope:
         etched = np.clip(rounded + outline * (self.roughness * _field(shape, 1.5, generator) - self.etch), 0, 1)
         shapes = etched * np.where(solid > 0, materials, 1)
         weights = (self.contrast, self.edges, self.detector_x, self.detector_y)
-        signal = sum(weight * each for weight, each in zip(weights, _signals(shapes), strict=True))
+        signal = sum(weight * signal for weight, signal in zip(weights, _signals(shapes), strict=True))
         other = generator.permutation(solid) if below is None else (below > 0).astype(np.float32)
         image = self.ground + _blurred(signal + self.beneath * _blurred(other, _RIM) * (1 - etched / 2), self.blur)
         image += self.shading * _field(shape, 32, generator)
@@ -136,7 +136,7 @@ class Microscope:
         """
         signals, fits, known = _signals(_materials(masks)), [], masks >= 0
         for blur in _BLURS:
-            terms = np.stack([np.ones(images.size), *(_blurred(each, blur).ravel() for each in signals)], 1)
+            terms = np.stack([np.ones(images.size), *(_blurred(signal, blur).ravel() for signal in signals)], 1)
             rows, greys = terms[known.ravel()], images[known]
             if rims is not None:
                 pull = np.sqrt(_RIM_PULL * len(rows)) * np.array([0, -rims, 1, 0, 0])

@@ -40,11 +40,13 @@ class SemPopulation:
         self.microscopes = [Microscope.random(generator) for _ in range(MICROSCOPES)]
         if known and known.contrast < 0:
             self.microscopes = [microscope.inverted() for microscope in self.microscopes]
-        self.conditions, drawn = Conditions(), [own for own in folds[0] if not own.real]
+        self.conditions, drawn = Conditions(), [examples for examples in folds[0] if not examples.real]
         if not drawn:  # Only the decoys are rendered.
             self.microscopes = [known.varied(generator) for _ in self.microscopes] if known else self.microscopes
             return
-        masks = np.concatenate([own.like_a_client(-(-TRIAL_IMAGES // len(drawn)), generator).pixels for own in drawn])
+        masks = np.concatenate(
+            [examples.like_a_client(-(-TRIAL_IMAGES // len(drawn)), generator).pixels for examples in drawn]
+        )
         loss = _reader(task, update, masks)
         some = [(known or microscope)(masks, generator) for microscope in self.microscopes[:8]]
         losses = {
@@ -69,25 +71,27 @@ class SemPopulation:
         counts = mixture.counts(self.size)
         parts = []
         for index in np.flatnonzero(counts).tolist():
-            own = (
+            examples = (
                 twins.get(index, classes[index]) if index < len(classes) else classes[generator.integers(len(classes))]
             )
-            if own.real and self.one_source:
-                sources = np.array(own.sources())
-                own = own[np.flatnonzero(sources == sources[generator.choice(own.patterned() or len(own))]).tolist()]
-            own = own.like_a_client(counts[index], generator)
+            if examples.real and self.one_source:
+                sources = np.array(examples.sources())
+                examples = examples[
+                    np.flatnonzero(sources == sources[generator.choice(examples.patterned() or len(examples))]).tolist()
+                ]
+            examples = examples.like_a_client(counts[index], generator)
             if index == len(classes):
-                own = Masks(own.names, np.stack([bent(mask, generator) for mask in own.pixels]))
-            parts.append(Batch(self._images(own, microscope, classes, generator), own.pixels))
+                examples = Masks(examples.names, np.stack([bent(mask, generator) for mask in examples.pixels]))
+            parts.append(Batch(self._images(examples, microscope, classes, generator), examples.pixels))
         order = generator.permutation(self.size)
-        return Batch(*(np.concatenate(each)[order] for each in zip(*parts, strict=True)))
+        return Batch(*(np.concatenate(side)[order] for side in zip(*parts, strict=True)))
 
     def fingerprint(self) -> str:
         classes = [[examples.fingerprint() for examples in fold] for fold in self.folds]
         return digest(classes, self.size, self._seed, self.microscopes, self.conditions, self.one_source)
 
     def _images(
-        self, own: Candidates, microscope: Microscope, classes: list[Candidates], generator: np.random.Generator
+        self, examples: Candidates, microscope: Microscope, classes: list[Candidates], generator: np.random.Generator
     ) -> np.ndarray:
         def render(masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
             """Any class may be the layer below. If it were always the same, it would give the class away."""
@@ -95,8 +99,8 @@ class SemPopulation:
             turned = below.shape[1] == below.shape[2] and generator.random() < TURNED_BELOW
             return self.conditions.fed(microscope(masks, generator, below.transpose(0, 2, 1) if turned else below))
 
-        images = own.images(render, generator)
-        if own.real:
+        images = examples.images(render, generator)
+        if examples.real:
             gain, offset = generator.lognormal(0, PHOTO_GAIN), generator.normal(0, PHOTO_OFFSET)
             images = np.clip((images - 0.5) * gain + 0.5 + offset, 0, 1)
             # They show their own polarity, but the model takes them normalised like the others.

@@ -24,10 +24,12 @@ def _row(name: str, entry: dict[str, Any], result: "Result", ranked: bool) -> di
     row: dict[str, object] = {"class": name}
     if result.unmixed and ranked:
         row |= {"share": f"{entry['share']:.2f}", "interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
-    if (found := result.reconstruction) and (ranked or not result.unmixed):
+    if (reconstruction := result.reconstruction) and (ranked or not result.unmixed):
         row |= {"priors inverted": len(result.scores[name]), "mean Dice": f"{entry['score']:.3f}"}
         row |= {f"Dice of {picture}": f"{score:.3f}" for picture, score in entry["trivial_scores"].items()}
-        row |= {} if result.unmixed else {"above pooled mean": (result.scores[name] > found.scores.mean()).sum()}
+        row |= (
+            {} if result.unmixed else {"above pooled mean": (result.scores[name] > reconstruction.scores.mean()).sum()}
+        )
     bound = f" (below {entry['absent_means']:.2f} of this update)" if entry["verdict"] == "absent" else ""
     return row | {"verdict": entry["verdict"] + bound}
 
@@ -64,9 +66,9 @@ def print_result(result: "Result") -> None:
             click.echo(f"  The cells against the truth: {_figures(cells['cell_metrics'])}.")
     if unmixing and unmixing["engine"]:
         _print_engine(f"the verdicts: {unmixing['engine']}", unmixing["engines_passed_over"])
-    if found := result.reconstruction:
-        iterations = f", {found.iterations} iterations" if found.iterations else ""
-        _print_engine(f"the inversion: {found.engine}{iterations}", found.passed_over)
+    if reconstruction := result.reconstruction:
+        iterations = f", {reconstruction.iterations} iterations" if reconstruction.iterations else ""
+        _print_engine(f"the inversion: {reconstruction.engine}{iterations}", reconstruction.passed_over)
 
 
 def _print_engine(what: str, passed_over: dict[str, str]) -> None:

@@ -141,8 +141,8 @@ def require_finite(value: Any, place: str = "result") -> None:
             f"The computation overflowed: {place} is {value}. Check the weights for extreme values, or lower the rate."
         )
     inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
-    for key, each in inner:
-        require_finite(each, f"{place}.{key}")
+    for key, member in inner:
+        require_finite(member, f"{place}.{key}")
 
 
 def json_bytes(value: Any) -> bytes:

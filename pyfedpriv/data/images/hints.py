@@ -95,10 +95,10 @@ def _merged(outer: _Table, inner: _Table) -> _Table:
 
 
 def _file_in(folder: Path) -> Path | None:
-    found = sorted(path for path in folder.glob("[Pp][Ii][Xx]*") if _FILE_AS_SAVED.fullmatch(path.name))
-    if len(found) > 1:
-        raise InputError(f"{found[0]} and {found[1].name} both say what the pixels mean. Keep one.")
-    return found[0] if found else None
+    files = sorted(path for path in folder.glob("[Pp][Ii][Xx]*") if _FILE_AS_SAVED.fullmatch(path.name))
+    if len(files) > 1:
+        raise InputError(f"{files[0]} and {files[1].name} both say what the pixels mean. Keep one.")
+    return files[0] if files else None
 
 
 def read_hints(folder: Path) -> Hints:

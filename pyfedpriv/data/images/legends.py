@@ -63,16 +63,19 @@ class Legend:
         values = self.values(stored)
         if not self.labels:
             return values != 0
-        own, labels = sorted(self.labels), np.array([self.labels[value] for value in sorted(self.labels)], np.int8)
-        places = np.searchsorted(own, values).clip(max=len(own) - 1)
-        listed = np.array(own)[places] == values
+        file_values, labels = (
+            sorted(self.labels),
+            np.array([self.labels[value] for value in sorted(self.labels)], np.int8),
+        )
+        places = np.searchsorted(file_values, values).clip(max=len(file_values) - 1)
+        listed = np.array(file_values)[places] == values
         if self.other is not None:
             if stored.lossy:
-                distances = shades.gaps(unpacked(values), unpacked(own))
+                distances = shades.gaps(unpacked(values), unpacked(file_values))
                 places, listed = distances.argmin(0), distances.min(0) <= shades.NEAR
             mask = np.where(listed, labels[places], np.int8(self.other))
         else:
-            mask = labels[places if listed.all() else shades.nearest(values, own)]
+            mask = labels[places if listed.all() else shades.nearest(values, file_values)]
         return mask.astype(bool) if 0 <= mask.min() <= mask.max() <= 1 else mask
 
 
@@ -132,15 +135,15 @@ def _label_palettes(files: set[_Contents]) -> frozenset[bytes]:
     A program that merely saves space orders each file's palette as it likes. Then the colours are the labels.
     """
     telling = [
-        each
-        for each in files
-        if max(each.values) >= COLOUR
-        or _has_void(frozenset(dict(each.entries)))
-        or len(each.entries) > len(each.values) == 1
+        file
+        for file in files
+        if max(file.values) >= COLOUR
+        or _has_void(frozenset(dict(file.entries)))
+        or len(file.entries) > len(file.values) == 1
     ]
-    entries = {entry for each in telling for entry in each.entries}
-    colours, palettes = dict(entries), frozenset(each.palette for each in telling)
-    if not telling or not all(each.entries for each in telling) or not colours.keys() <= _SMALL | {255}:
+    entries = {entry for file in telling for entry in file.entries}
+    colours, palettes = dict(entries), frozenset(file.palette for file in telling)
+    if not telling or not all(file.entries for file in telling) or not colours.keys() <= _SMALL | {255}:
         return frozenset()
     if len(colours) < len(entries) or (len(palettes) > 1 and len(set(colours.values())) < len(entries)):
         return frozenset()
@@ -177,9 +180,9 @@ class _Folder:
     def __init__(self, files: dict[Path, _Contents], hints: Hints) -> None:
         self.files, self.hints, self.name = files, hints, next(iter(files)).parent
         self.kinds = set(files.values())
-        self.lossy = any(each.lossy for each in self.kinds)
+        self.lossy = any(kind.lossy for kind in self.kinds)
         self.palettes = _label_palettes(self.kinds)
-        self.held = {each.read_by(self.palettes) for each in self.kinds}
+        self.held = {kind.read_by(self.palettes) for kind in self.kinds}
         self.values = frozenset().union(*self.held)
 
     def pictures(self, legend: Legend) -> Iterator[np.ndarray]:
@@ -196,17 +199,17 @@ class _Folder:
 
     def as_hinted(self) -> Legend:
         labels = self.hints.labels
-        coloured = frozenset(each.palette for each in self.kinds if each.entries and max(each.values) >= COLOUR)
+        coloured = frozenset(kind.palette for kind in self.kinds if kind.entries and max(kind.values) >= COLOUR)
         palettes = frozenset() if max(labels) >= COLOUR else coloured | self.palettes
         legend = Legend(labels, self.hints.other, palettes, as_shown=True)
-        if legend.other is None and not all(each.read_by(legend.palettes) <= labels.keys() for each in self.kinds):
-            found = shades.tally(self.pictures(legend), shades.RIPPLE * self.lossy)
-            distance = shades.gaps(unpacked(found.values), unpacked(list(labels))).min(0)
-            soft = self.lossy or found.soft
-            unlisted = ~found.loose & (distance > shades.NEAR * found.unit) if soft else ~found.seams & (distance > 0)
+        if legend.other is None and not all(kind.read_by(legend.palettes) <= labels.keys() for kind in self.kinds):
+            tally = shades.tally(self.pictures(legend), shades.RIPPLE * self.lossy)
+            distance = shades.gaps(unpacked(tally.values), unpacked(list(labels))).min(0)
+            soft = self.lossy or tally.soft
+            unlisted = ~tally.loose & (distance > shades.NEAR * tally.unit) if soft else ~tally.seams & (distance > 0)
             if unlisted.any():
                 raise InputError(
-                    f"The masks in {self.name} hold {value_text(found.values[unlisted][0])}, which {self.hints.path} "
+                    f"The masks in {self.name} hold {value_text(tally.values[unlisted][0])}, which {self.hints.path} "
                     "does not list. Add it to labels or to ignore, or give all the rest a label: other = 0"
                 )
         return legend
@@ -217,7 +220,7 @@ class _Folder:
             raise InputError(
                 f"The masks in {self.name} hold small labels as JPEG, which has mixed them up. Export them as PNG."
             )
-        mixed = (each for each in self.pictures(legend) if _has_void(frozenset(np.unique(each).tolist())))
+        mixed = (picture for picture in self.pictures(legend) if _has_void(frozenset(np.unique(picture).tolist())))
         if void and any(map(_has_void, self.held)) and all(map(_are_specks, mixed)):
             small = values_text(sorted(values - _VOID))
             self.refuse(
@@ -230,16 +233,16 @@ class _Folder:
             self.say(f"as labels, with {values_text(void)} ignored")
         return replace(legend, labels={value: IGNORED if value in _VOID else int(value) for value in values})
 
-    def distinct_values(self, found: shades.Tally) -> list[float]:
+    def distinct_values(self, tally: shades.Tally) -> list[float]:
         """Where every value is a label."""
-        values = found.values.tolist()
+        values = tally.values.tolist()
         listed = f"labels = {values_text(in_order(values[: limits.LABELS + 1]))}"
         if len(values) > limits.LABELS + 1:
             cause = f"hold {len(values)} values, past the limit of {limits.LABELS} labels and a background"
             self.refuse(cause, "labels = [0] and other = 1")
-        if found.seams.any() and len(values) == 3:
-            first, last = in_order(found.values[~found.seams].tolist())
-            seam = value_text(found.values[found.seams][0])
+        if tally.seams.any() and len(values) == 3:
+            first, last = in_order(tally.values[~tally.seams].tolist())
+            seam = value_text(tally.values[tally.seams][0])
             two = f"labels = {values_text([first, last])}"
             self.refuse(f"hold {seam} only along edges, where it may be a label or a blur", listed, two)
         if values[0] < 0 or ({1, 2} & set(values) and _VOID & set(values) and values[-1] < COLOUR):
@@ -257,7 +260,7 @@ class _Folder:
                     f"{path} shows its last palette entry like another, so that may be a label or the void, index 255, "
                     "which a GIF renumbers. Save the masks as PNG, which keeps their indices."
                 )
-            rest = in_order(frozenset().union(*(each.values for each in self.kinds)) - {shade})
+            rest = in_order(frozenset().union(*(kind.values for kind in self.kinds)) - {shade})
             self.refuse(
                 f"are GIFs whose last colour, {value_text(shade)}, may be a label or the void, index 255, which a GIF "
                 "renumbers",
@@ -282,25 +285,25 @@ class _Folder:
         legend = Legend({}, palettes=self.palettes)
         if tops := [max(held) for held in self.held if len(held) > shades.FEW]:
             legend = replace(legend, white=1 if max(tops) <= 1 else max(tops) if 255 < max(tops) < COLOUR else 255)
-        found = shades.tally(self.pictures(legend), shades.RIPPLE * self.lossy)
-        soft = self.lossy or found.soft
+        tally = shades.tally(self.pictures(legend), shades.RIPPLE * self.lossy)
+        soft = self.lossy or tally.soft
         if legend.white and not soft:
             legend = replace(legend, white=None)
-            found = shades.tally(self.pictures(legend))
-        if found.painted:
+            tally = shades.tally(self.pictures(legend))
+        if tally.painted:
             legend = Legend({}, painted=True)
-            found = shades.tally(self.pictures(legend), shades.RIPPLE if self.lossy else 2)
+            tally = shades.tally(self.pictures(legend), shades.RIPPLE if self.lossy else 2)
             # Translucent paint is rounded differently over each grey.
-            channels = unpacked(found.values[: limits.LABELS + 2])
-            soft = self.lossy or found.soft or (shades.gaps(channels, channels) < 2).sum() > len(channels)
-        values = shades.peaks(found) if soft else self.distinct_values(found)
+            channels = unpacked(tally.values[: limits.LABELS + 2])
+            soft = self.lossy or tally.soft or (shades.gaps(channels, channels) < 2).sum() > len(channels)
+        values = shades.peaks(tally) if soft else self.distinct_values(tally)
         if values is None:
             cause = "look like photographs, or are too blurred to show clear labels. Check that they are the masks"
             self.refuse(cause, 'labels = [0, "#ff0000"] and other = 0', "labels = [0, 255]")
         void = {_VOID_COLOUR: IGNORED} if _VOID_COLOUR in values and len(values) > 2 else {}
         ordered = in_order({*values, *[0.0] * (len(values) == 1 or legend.painted)} - void.keys())
-        few_shades = soft and len(found.values) <= limits.LABELS + 1  # They could have been labels.
-        if len(ordered) > 2 or few_shades or ordered[0] > shades.NEAR * found.unit or legend.painted or void:
+        few_shades = soft and len(tally.values) <= limits.LABELS + 1  # They could have been labels.
+        if len(ordered) > 2 or few_shades or ordered[0] > shades.NEAR * tally.unit or legend.painted or void:
             ignoring = f", ignore = {values_text(void)}" if void else ""
             self.say(f"{'as paint on grey, ' * legend.painted}with labels = {values_text(ordered)}{ignoring}")
         labels = {value: label for label, value in enumerate(ordered)} | void
@@ -311,12 +314,12 @@ class _Folder:
             return self.as_hinted()
         self.refuse_lost_void()
         if all(map(_is_binary, self.held)) and not (self.lossy and 1 in self.values):
-            if any(each.white_is_zero for each in self.kinds):
+            if any(kind.white_is_zero for kind in self.kinds):
                 self.say("with labels = [0, 255] as a viewer shows them, although their files store white as 0")
             return Legend({}, palettes=self.palettes)
-        if self.palettes and all(_is_binary(each.values) for each in self.kinds if each.palette not in self.palettes):
+        if self.palettes and all(_is_binary(kind.values) for kind in self.kinds if kind.palette not in self.palettes):
             # Beside label maps with a palette, a plain mask's white is label 1. `mask_bytes` writes both kinds.
-            indices = (each.read_by(self.palettes) for each in self.kinds if each.palette in self.palettes)
+            indices = (kind.read_by(self.palettes) for kind in self.kinds if kind.palette in self.palettes)
             return self.as_small_labels(Legend({}, palettes=self.palettes, white=1), frozenset([0, 1]).union(*indices))
         if _are_small(self.values):
             return self.as_small_labels(Legend({}, palettes=self.palettes), self.values)

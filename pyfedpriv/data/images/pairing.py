@@ -111,7 +111,7 @@ def _refuse_if_ambiguous(folder: Path, ones: list[Path], others: list[Path], key
     """Refuse if two of the `others` have all of the key, for each of the `ones`; or if two differ only in ending."""
     named = {path: set(_words(path)) for path in others}
     suitors = [[path for path in others if key and named[path] >= set(key)] for key in keys[:_EXAMINED]]
-    if all(len(found) > 1 for found in suitors):
+    if all(len(matches) > 1 for matches in suitors):
         _refuse_two(folder, ones[len(suitors) - 1], suitors[-1])
     stems: dict[str, Path] = {}
     for path in others:

@@ -40,15 +40,16 @@ def _extent(path: Path, deep: Deep) -> _Extent:
 def _stated(extents: list[_Extent], least: float, most: float) -> tuple[float, float] | None:
     """The range that the files agree on. Some programs write each picture's own extremes there, which is no range."""
     ranges = {
-        each.stated
-        for each in extents
-        if each.stated and (each.stated != (each.least, each.most) or (each.least == 0 and each.most in _WHITES))
+        extent.stated
+        for extent in extents
+        if extent.stated
+        and (extent.stated != (extent.least, extent.most) or (extent.least == 0 and extent.most in _WHITES))
     }
     if len(ranges) == 1:
         black, white = ranges.pop()
         if black <= least and most <= white and black < white:
             return black, white
-    bits = {each.significant_bits for each in extents} - {None}
+    bits = {extent.significant_bits for extent in extents} - {None}
     if len(bits) == 1 and least >= 0 and most <= _WHITES[-1] and (depth := bits.pop()):
         return 0, 2**depth - 1 if most < 2**depth else _WHITES[-1]
     return None
@@ -56,7 +57,7 @@ def _stated(extents: list[_Extent], least: float, most: float) -> tuple[float, f
 
 def _evident(extents: list[_Extent], least: float, most: float) -> float | None:
     """The white that the samples leave no doubt of: they saturate at it, or they need more than 14 bits."""
-    kinds = {each.floats for each in extents}
+    kinds = {extent.floats for extent in extents}
     if least < 0 or len(kinds) > 1:
         return None
     if kinds.pop():
@@ -69,24 +70,24 @@ def _evident(extents: list[_Extent], least: float, most: float) -> float | None:
 def folder_range(paths: Iterable[Path], hints: Hints) -> tuple[float, float]:
     """Black and white for those of the images that have more than 8 bits. There must be one."""
     extents = [_extent(path, deep) for path in paths if isinstance(deep := decoded(path), Deep)]
-    for each in extents:
-        if not np.isfinite([each.least, each.most]).all():
-            raise InputError(f"{each.path} has values that are not finite. Replace them, or remove it.")
-    least, most = min(each.least for each in extents), max(each.most for each in extents)
-    found = f"{extents[0].path.parent} has images with values from {least:g} to {most:g}"
+    for extent in extents:
+        if not np.isfinite([extent.least, extent.most]).all():
+            raise InputError(f"{extent.path} has values that are not finite. Replace them, or remove it.")
+    least, most = min(span.least for span in extents), max(span.most for span in extents)
+    opening = f"{extents[0].path.parent} has images with values from {least:g} to {most:g}"
     white = _evident(extents, least, most)
     if ends := hints.range or _stated(extents, least, most):
         if least < ends[0] or most > ends[1]:
-            _LOG.warning(f"{found}. They are clipped to the range in {hints.path}.")
+            _LOG.warning(f"{opening}. They are clipped to the range in {hints.path}.")
         elif not hints.range and most - ends[0] < (ends[1] - ends[0]) / 4:
-            _LOG.warning(f"{found}, and they say that white is {ends[1]:g}. If not, give a range in {hints.path}.")
+            _LOG.warning(f"{opening}, and they say that white is {ends[1]:g}. If not, give a range in {hints.path}.")
         return ends
     if white is None:
-        likely = next((each for each in _WHITES if each >= most and least >= 0), most)
+        likely = next((white for white in _WHITES if white >= most and least >= 0), most)
         raise InputError(
-            f"{found}, and no clear white: the files state no range that fits them all. Write the range of the camera "
-            f"in {hints.path}, such as: range = [{min(least, 0):g}, {likely:g}]"
+            f"{opening}, and no clear white: the files state no range that fits them all. Write the range of the "
+            f"camera in {hints.path}, such as: range = [{min(least, 0):g}, {likely:g}]"
         )
     if 1 < white < _WHITES[-1]:
-        _LOG.warning(f"{found}, so {white:g} is read as white. If it is not, give a range in {hints.path}.")
+        _LOG.warning(f"{opening}, so {white:g} is read as white. If it is not, give a range in {hints.path}.")
     return 0, white

@@ -89,7 +89,7 @@ def _on_slopes(values: np.ndarray) -> np.ndarray:
 
 def _summed(values: np.ndarray, *weights: np.ndarray) -> np.ndarray:
     distinct, places = np.unique(values.ravel(), return_inverse=True)
-    return np.stack([distinct, *(np.bincount(places, each.ravel()) for each in weights)])
+    return np.stack([distinct, *(np.bincount(places, weight.ravel()) for weight in weights)])
 
 
 def tally(pictures: Iterable[np.ndarray], ripple: float = 0) -> Tally:
@@ -118,17 +118,17 @@ def _from_blends(channels: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     return least
 
 
-def peaks(found: Tally) -> list[float] | None:
+def peaks(counted: Tally) -> list[float] | None:
     """The labels' own values among soft ones, or None if the pictures are too unlike masks to have any."""
-    channels, unit, flat, chosen = unpacked(found.values), found.unit, found.flat.copy(), []
+    channels, unit, flat, chosen = unpacked(counted.values), counted.unit, counted.flat.copy(), []
     for _ in range(_TRIES):
         if not flat.any():
             break
         near = np.abs(channels - channels[best := flat.argmax()]).max(1) <= NEAR * unit
-        if flat[near].sum() >= _FLAT * found.count[near].sum() and flat[near].sum() > FEW:
+        if flat[near].sum() >= _FLAT * counted.count[near].sum() and flat[near].sum() > FEW:
             chosen.append(best)
         flat[near] = 0
-    chosen = chosen or [brightness(found.values).argmin()]
+    chosen = chosen or [brightness(counted.values).argmin()]
     if len(chosen) > limits.LABELS:
         return None
     # Thin lines fill no area, but their colours are the ones that no blend of the others explains.
@@ -138,25 +138,25 @@ def peaks(found: Tally) -> list[float] | None:
             gaps(channels, channels[chosen[:1]])[0] > NEAR * unit,
         )
         strange = distance > (_STRANGE if len(chosen) > 1 else NEAR) * unit
-        if found.count[strange].sum() <= _OVERLOOKED * found.count[marked].sum():
+        if counted.count[strange].sum() <= _OVERLOOKED * counted.count[marked].sum():
             break
         chosen.append(distance.argmax())
     # Most of a mask lies at its peaks, however wide its blur. Most of a photograph lies between them.
     reach = gaps(channels[chosen], channels[chosen]).max() / 4 if len(chosen) == 2 else _TIGHT * unit
     between = gaps(channels, channels[chosen]).min(0) > reach
-    return None if found.count[between].sum() > _BETWEEN * found.count.sum() else found.values[chosen].tolist()
+    return None if counted.count[between].sum() > _BETWEEN * counted.count.sum() else counted.values[chosen].tolist()
 
 
-def nearest(values: np.ndarray, own: list[float]) -> np.ndarray:
-    """For each pixel of a soft picture, the place in `own` of the value that it is a shade of."""
-    colours = unpacked(own)
+def nearest(values: np.ndarray, label_values: list[float]) -> np.ndarray:
+    """For each pixel of a soft picture, the place in `label_values` of the value that it is a shade of."""
+    colours = unpacked(label_values)
     distances = gaps(unpacked(values), colours)
-    if len(own) > 2:
+    if len(label_values) > 2:
         # An edge from black to white passes through grey. A label counts only near pixels that surely have it.
         sure = (distances <= NEAR * colours.max() / 255) & (distances == distances.min(0))
         level = brightness(values)
         step = NEAR * colours.max() / 255
         sure &= (cv2.erode(level, _SQUARE) > level - step) | (cv2.dilate(level, _SQUARE) < level + step)
-        present = np.stack([cv2.dilate(each.view(np.uint8), _AROUND) for each in sure]).view(bool)
+        present = np.stack([cv2.dilate(region.view(np.uint8), _AROUND) for region in sure]).view(bool)
         distances[~present & present.any(0)] = np.inf
     return distances.argmin(0)

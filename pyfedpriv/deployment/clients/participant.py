@@ -96,8 +96,10 @@ class Participant:
 
     def guided(self, optimiser: Optimiser) -> Optimiser:
         """Multiply each later step of an optimiser of the model by the guidance, and return that optimiser."""
-        own = set(map(id, self._model.parameters()))
-        if not any(id(value) in own for group in getattr(optimiser, "param_groups", ()) for value in group["params"]):
+        parameter_ids = set(map(id, self._model.parameters()))
+        if not any(
+            id(value) in parameter_ids for group in getattr(optimiser, "param_groups", ()) for value in group["params"]
+        ):
             raise InputError("guided takes a torch optimiser of the very model that was given to join_fleet.")
         steer(optimiser, self._model, self.guidance)
         return optimiser

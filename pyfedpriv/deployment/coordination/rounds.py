@@ -156,8 +156,8 @@ class Rounds:
 
     def _connected(self) -> Controller:
         if self._controller is None:
-            own = self._deployment.credentials(COORDINATOR)
-            link = self._stack.enter_context(linked(self._route, self._program, 0, own, [self._longest]))
+            credentials = self._deployment.credentials(COORDINATOR)
+            link = self._stack.enter_context(linked(self._route, self._program, 0, credentials, [self._longest]))
             self._controller = Controller(link, self._program)
         return self._controller
 

@@ -59,15 +59,23 @@ class Server:
         self._visitors = {str(at): name for at, name in enumerate((COORDINATOR, *deployment.clients))}
         self._visitors |= {str(-deployment.number(name)): name for name in deployment.clients}  # It only asks.
         self._visitors |= {f"P{peer}": SERVERS[peer] for peer in range(number + 1, len(SERVERS))}
-        own, members = deployment.credentials(SERVERS[number]), list(map(deployment.credentials, deployment.names()))
+        credentials, members = (
+            deployment.credentials(SERVERS[number]),
+            list(map(deployment.credentials, deployment.names())),
+        )
         self._holders = holders(members)
-        self._gate = tls_context(own, members, server=True)
-        self._identity, self._threads = Identity(None, str(own.certificate), str(own.key)), ThreadPoolExecutor(_THREADS)
+        self._gate = tls_context(credentials, members, server=True)
+        self._identity, self._threads = (
+            Identity(None, str(credentials.certificate), str(credentials.key)),
+            ThreadPoolExecutor(_THREADS),
+        )
         self._pooled = Program.deployed(settings, 1).pooled
-        self._peers = [tls_context(own, [deployment.credentials(name)], server=False) for name in SERVERS[:number]]
+        self._peers = [
+            tls_context(credentials, [deployment.credentials(name)], server=False) for name in SERVERS[:number]
+        ]
         for name in SERVERS:
             workspace.trust(deployment.credentials(name).certificate)
-        for suffix, path in (("pem", own.certificate), ("key", own.key)):
+        for suffix, path in (("pem", credentials.certificate), ("key", credentials.key)):
             (workspace.keys / f"P{number}.{suffix}").symlink_to(path.absolute())
         self._ledger = Ledger(deployment.ledgers / SERVERS[number], settings.min_clients)
         self._askers = 0
@@ -216,6 +224,6 @@ class Server:
         connection = await asyncio.to_thread(life.parties.connect, port, self._settings.timeout)
         if is_peer:
             return await streams.plain(connection, stack)
-        own = self._deployment.credentials(SERVERS[self._number])
-        context = tls_context(workspace.credentials(f"C{label}"), [own], server=False)
+        credentials = self._deployment.credentials(SERVERS[self._number])
+        context = tls_context(workspace.credentials(f"C{label}"), [credentials], server=False)
         return await streams.called(connection, stack, label, context, self._settings.timeout)

@@ -100,9 +100,9 @@ async def answered(connection: socket.socket, stack: AsyncExitStack, context: ss
 async def in_thread(threads: Executor, connection: socket.socket, work: Callable[[int], None]) -> None:
     """Let `work` block on the connection's descriptor. If this is cancelled, it finds the connection closed."""
 
-    def run(own: socket.socket) -> None:
-        with own:
-            work(own.fileno())
+    def run(connected: socket.socket) -> None:
+        with connected:
+            work(connected.fileno())
 
     try:
         await asyncio.get_running_loop().run_in_executor(threads, run, connection.dup())

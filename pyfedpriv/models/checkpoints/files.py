@@ -85,8 +85,10 @@ def _numbers(value: object) -> Tensor | np.ndarray | None:
 def _tensors(values: list[Tensor | np.ndarray], source: str) -> list[Tensor]:
     _require_room(source, sum(math.prod(value.shape) * value.itemsize for value in values))  # A view can claim a lot.
     return [
-        each if isinstance(each, Tensor) else torch.from_numpy(np.array(each, each.dtype.newbyteorder("="), order="C"))
-        for each in values
+        member
+        if isinstance(member, Tensor)
+        else torch.from_numpy(np.array(member, member.dtype.newbyteorder("="), order="C"))
+        for member in values
     ]
 
 

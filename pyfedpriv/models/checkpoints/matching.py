@@ -53,14 +53,17 @@ def _in_order(tensors: list[Tensor], model: nn.Module, source: str) -> State:
 def _by_name(tensors: State, expected: State, aliases: dict[str, str], source: str, key: str | None) -> State:
     """The tensors under the prefix at which most of the model's names, or their `aliases`, are found."""
     kept = set() if len({_bare(name, set()) for name in expected}) == len(expected) else _WRAPPERS
-    own, found = {_bare(name, kept): name for name in expected}, {_bare(k, kept): v for k, v in tensors.items()}
-    own = {_bare(alias, kept): name for alias, name in aliases.items()} | own
-    if len(found) < len(tensors):
+    expected_names, given_names = (
+        {_bare(name, kept): name for name in expected},
+        {_bare(k, kept): v for k, v in tensors.items()},
+    )
+    expected_names = {_bare(alias, kept): name for alias, name in aliases.items()} | expected_names
+    if len(given_names) < len(tensors):
         raise InputError(f"{source} holds tensors both with and without a wrapper's prefix. Save one model in it.")
     matches: defaultdict[str, State] = defaultdict(dict)
-    for name, value in found.items():
+    for name, value in given_names.items():
         for start in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
-            if name[start:] in own and (key is None or name[:start].startswith(_bare(key, kept) + ".")):
+            if name[start:] in expected_names and (key is None or name[:start].startswith(_bare(key, kept) + ".")):
                 matches[name[:start]][name[start:]] = value
     if not matches:
         where = "" if key is None else f" under {key}"
@@ -77,10 +80,14 @@ def _by_name(tensors: State, expected: State, aliases: dict[str, str], source: s
     if not same:
         choices = [f"{source}:{prefix[:-1]}" if prefix else "its top level" for prefix in (best, *others)]
         raise InputError(f"{source} holds several sets of weights. Name the one that was sent: {listing(choices)}.")
-    inside = {name.removeprefix(best): value for name, value in found.items() if name.startswith(best)}
+    inside = {name.removeprefix(best): value for name, value in given_names.items() if name.startswith(best)}
     # Beside the model may lie a loss's weights or a score. Inside its layers, a stranger means another model.
-    layers = {name.partition(".")[0] for name in own}
-    return {own.get(k, k): v for k, v in inside.items() if k in own or k.partition(".")[0] in layers or v.ndim > 1}
+    layers = {name.partition(".")[0] for name in expected_names}
+    return {
+        expected_names.get(k, k): v
+        for k, v in inside.items()
+        if k in expected_names or k.partition(".")[0] in layers or v.ndim > 1
+    }
 
 
 def _exact(name: str, value: Tensor) -> bool:

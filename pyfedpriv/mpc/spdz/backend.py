@@ -49,9 +49,9 @@ class Running:
             raise
 
     def add(self, client: int, values: np.ndarray, slot: int = -1) -> None:
-        own = self.workspace.credentials(f"C{client}")
+        credentials = self.workspace.credentials(f"C{client}")
         ticket = self.controller.invite(client, len(values), slot)
-        with linked(self.route, self.program, client, own) as link:
+        with linked(self.route, self.program, client, credentials) as link:
             give_input(link, self.program, ticket, values)
         self.controller.confirm()
         self.uploaded, self.downloaded = self.uploaded + link.sent, self.downloaded + link.received

@@ -34,11 +34,11 @@ def _check_greeting(link: Link, program: Program) -> None:
 
 
 @contextmanager
-def bare_link(route: Route, client: int, own: Credentials, share_bits: int = 64) -> Iterator[Link]:
+def bare_link(route: Route, client: int, credentials: Credentials, share_bits: int = 64) -> Iterator[Link]:
     """A link on which nothing has been said yet."""
     with ExitStack() as stack:
         sockets = [stack.enter_context(route.connect(party)).fileno() for party in range(len(route.trusted))]
-        files = str(own.certificate), str(own.key), list(map(str, route.trusted))
+        files = str(credentials.certificate), str(credentials.key), list(map(str, route.trusted))
         yield Link(sockets, client, *files, share_bits, route.timeout)
 
 
@@ -47,7 +47,7 @@ def linked(
     route: Route,
     program: Program,
     client: int,
-    own: Credentials,
+    credentials: Credentials,
     preface: Sequence[int] = (),
     statement: Sequence[int] = (),
 ) -> Iterator[Link]:
@@ -56,7 +56,7 @@ def linked(
     A deployment's servers answer the coordinator's `preface`, and then start their parties. From a client they first
     take a `statement` on its input.
     """
-    with bare_link(route, client, own, PROTOCOLS[program.protocol].share_bits) as link:
+    with bare_link(route, client, credentials, PROTOCOLS[program.protocol].share_bits) as link:
         if statement:
             link.send([len(statement)])
             link.send(statement)

@@ -101,7 +101,7 @@ def _apart(holdings: list[Holding], priors: Priors, seed: int) -> tuple[list[Hol
         if len(free) == len(masks) or (2 * len(free) >= len(masks) and not tiled):
             priors[name] = masks[free]
             continue
-        tiles, priors[name] = masks.dealt(2, seed, "split")
+        tiles, priors[name] = masks.group_k_fold(2, seed, "split")
         known = set((masks if tiled else priors[name]).fingerprints())
         for index, holding in enumerate(holdings):
             kept = [at for at, mark in enumerate(holding.examples.fingerprints()) if mark not in known]

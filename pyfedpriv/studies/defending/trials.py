@@ -112,8 +112,8 @@ class Trials:
                 attack = attack.updated({"replays": _COVER_REPLAYS})
                 microscope = Lookalike.fitted(real, self._generator).microscope
             sent = federation.defended(bare, "lesson")
-            own = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
-            self._replayer = Replayer(own, dataclasses.replace(declared, sent=sent), microscope)
+            unmixer = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
+            self._replayer = Replayer(unmixer, dataclasses.replace(declared, sent=sent), microscope)
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
@@ -196,7 +196,7 @@ class Trials:
             )
 
     def _watched(self, label: str, count: int) -> dict[str, Any]:
-        """The AUC for one class, over fresh clients whose rounds are pooled. The best of all would pass for a leak."""
+        """The AUC for one class, over fresh clients whose rounds are pooled. The largest of all is biased upwards."""
         assert self._replayer
         scores, rounds, at = _Scores(), self._settings.pool, self._plain.names.index(label)
         for subject in (self._subject(number, rounds) for number in range(count)):

@@ -15,16 +15,18 @@ _CPU_BUDGET = 1e9
 def chunk_size(engine: Engine, image: Tensor) -> int:
     """The most priors to advance at once. One is always allowed."""
     objective, (activations, weights) = engine.objective, engine.footprint
-    each = activations * saved_bytes(objective.task.logits, image) + weights * sum(
+    bytes_per_prior = activations * saved_bytes(objective.task.logits, image) + weights * sum(
         t.nbytes for t in objective.target.values()
     )
-    each += 4 * image.nbytes
+    bytes_per_prior += 4 * image.nbytes
     budget = None if objective.settings.memory is None else objective.settings.memory * 1e9
     if image.is_cuda:
         torch.cuda.empty_cache()  # What training left in torch's cache is free too.
-        return max(1, int((budget or torch.cuda.mem_get_info(image.device)[0] / 2) // each))
+        return max(1, int((budget or torch.cuda.mem_get_info(image.device)[0] / 2) // bytes_per_prior))
     threads = torch.get_num_threads()
-    most = int(min((budget or _CPU_BUDGET) // each, threads * max(1, engine.thread_bytes // each)))
+    most = int(
+        min((budget or _CPU_BUDGET) // bytes_per_prior, threads * max(1, engine.thread_bytes // bytes_per_prior))
+    )
     return most - most % threads if most > threads else max(1, most)
 
 
