@@ -6,10 +6,12 @@ sides. The files beside them hold what both share.
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
-def kernels_for(device: torch.device) -> ModuleType:
+def kernels_for(device: "torch.device") -> ModuleType:
     """The package whose kernels run on that device."""
     return import_module(".gpu" if device.type == "cuda" else ".cpu", __name__)

@@ -92,6 +92,15 @@ def _joined(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def _leans(estimate: Estimate, evidence: Unmixed) -> bool:
+    """Whether a class of a covered update is nearer to standing out than to its equal part.
+
+    Under a microscope that the observer does not know, a client that ignored its cover can fall just short of the
+    threshold that shadow rounds give.
+    """
+    return bool(evidence.replays) and estimate.share > (1 / len(evidence.classes) + estimate.present_above) / 2
+
+
 def judge(evidence: Unmixed) -> Verdicts:
     """The calibrated verdicts."""
     estimates = evidence.estimates
@@ -104,6 +113,8 @@ def judge(evidence: Unmixed) -> Verdicts:
     ranked = sorted(estimates, key=lambda name: -estimates[name].share)
     present = [f"{name} (share {estimates[name].share:.2f})" for name in ranked if classes[name] == "present"]
     if parse_defence(evidence.defence).cover and evidence.calibrated.listed:
+        if not present and (leaning := [name for name in ranked if _leans(estimates[name], evidence)]):
+            return Verdicts(classes, f"Undecided: the update leans to {leaning[0]} more than a cover should.")
         summary = f"{_joined(present)} stands out from the mixture that cover gives." if present else NONE_STANDS_OUT
         return Verdicts(classes, f"In this update, {summary}" if present else summary)
     if present and evidence.calibrated.listed:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ComputationError, InputError
 from ..core.plugins import blaming, load_function
-from ..core.seeds import digest
 from .hooks import Defence
 from .step import Step
 
@@ -148,6 +147,8 @@ class UserDefined(Step):
 
     def fingerprint(self) -> str:
         """A hash of its name and, where Python has it, the source of its class."""
+        from ..core.seeds import digest  # It needs NumPy, which `--help` does without.
+
         with suppress(OSError, TypeError):
             return digest(self.text, inspect.getsource(type(self._required())))
         return digest(self.text)

@@ -172,12 +172,14 @@ def observer(trained, priors):
     return Observer(trained[0], priors, QUICK, device="cpu")
 
 
-def test_one_class_and_both_from_one_simulation(observer, client, unseen, monkeypatch):
+def test_one_class_again_from_the_same_simulation_and_then_both(observer, client, unseen, monkeypatch):
     first = observer.attack(client(unseen["metal"]))
     assert first.verdicts == {"diffusion": "absent", "metal": "present"}
     assert "closest" in first.summary
     assert list(first.unmixed.calibrated.weights) == ["weights", "statistics"]
-    monkeypatch.setattr(unmixer, "simulate", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(unmixer, "simulate", None)
+        assert observer.attack(client(unseen["metal"], rate=0.005)).verdicts == first.verdicts
     both = observer.attack(client(np.concatenate([unseen["diffusion"][:21], unseen["metal"][:9]]), momentum=0.9))
     assert set(both.verdicts.values()) == {"present"}
     assert both.shares["diffusion"] / sum(both.shares.values()) == pytest.approx(0.7, abs=0.05)

@@ -96,7 +96,7 @@ def test_a_model_whose_first_channels_are_pruned_still_gives_its_class():
 
 @pytest.mark.parametrize("channels", [48, 64, 96, 1024])
 def test_the_sample_has_both_halves_of_a_concatenation_and_of_an_interleaving(channels):
-    chosen = some_channels(torch.arange(channels), 0)
+    chosen = some_channels(torch.arange(channels), 0, most=32)
     assert (len(chosen.unique()), int((chosen < channels // 2).sum())) == (32, 16)
     assert int((chosen % 2).sum()) == 16
 

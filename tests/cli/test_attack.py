@@ -37,7 +37,7 @@ def test_a_simulated_attack_keeps_the_contract(cli, priors_folder):
     done = cli("attack", "--priors", priors_folder, "--client", 1, *SMALL, *QUICK)
     found = result()
     assert "Simulated" in done.stdout
-    assert "Engine: five-pass" in done.stdout
+    assert "Engine of the inversion: five-pass" in done.stdout
     assert "Inverting: 2/2" in done.stderr
     assert (found["format"], found["method"], found["held"]) == (1, "inversion", ["metal"])
     assert set(found["metrics"]) == {"accuracy", "precision", "recall", "auc"}
@@ -164,7 +164,7 @@ def test_a_run_from_a_later_release(cli, attack):
     ("code", "absent"),
     [
         ("from pyfedpriv.cli import main; main(['attack', '--help'], standalone_mode=False)", ["torch", "numpy"]),
-        ("from pyfedpriv import *; import pyfedpriv.experiments.layers, pyfedpriv.report.attack", ["gdstk", "ray"]),
+        ("from pyfedpriv import *; import pyfedpriv.studies.layers, pyfedpriv.report.attack", ["gdstk", "ray"]),
     ],
 )
 def test_light_imports(code, absent):

@@ -52,5 +52,8 @@ def test_under_cover_the_gate_passes_only_if_a_class_could_have_stood_out(replay
     calibrated = Calibrated([estimate] * 2, 0, {"weights": 1}, {"weights": 1}, listed=True)
     unmixed = Unmixed(["a", "b"], calibrated, Fitted(Conditions(), False), 1, 0.1, 0.1, "cover", replays=replays)
     assert cleared(unmixed, judge(unmixed)) == ({"a", "b"} if sees else set())
+    estimates = [replace(estimate, share=0.9 * threshold), estimate]
+    leaning = replace(unmixed, calibrated=replace(calibrated, estimates=estimates))
+    assert not replays or (not cleared(leaning, judge(leaning)) and "leans to a" in judge(leaning).summary)
     wrong_sign = replace(unmixed, uphill=True)
     assert not cleared(wrong_sign, judge(wrong_sign))

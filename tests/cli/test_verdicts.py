@@ -32,7 +32,7 @@ def test_auto_gives_verdicts_and_a_page_that_no_name_or_truth_changes(cli, run):
     assert (first["method"], first["held"], len(first["priors"])) == ("auto", ["metal"], 4)
     assert [entry["verdict"] for entry in first["classes"].values()] == ["absent", "present"]
     assert "<h1>This update gives away what it was trained on: metal," in page and first["summary"] in page
-    assert "These are not the client's images" in page
+    assert "These are not the client's images" in Path("audit/private/report.html").read_text()
     assert {source[:5] for source in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
 
     Path("run/truth.json").unlink()

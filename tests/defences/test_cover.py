@@ -187,13 +187,12 @@ def segmenter():
 
 def test_an_audit_says_that_no_class_stands_out_and_finds_a_client_that_only_claims_cover(cells, tmp_path):
     task = pyfedpriv.make_task(segmenter(), cells, train=train)
-    observer = pyfedpriv.Observer(task, cells, pyfedpriv.Unmixing(replays=12, client_size=24, batches=3), device="cpu")
 
-    def audit(data):
+    def audit(data, replays=12):
         train(model := segmenter(), *tensors(data))
-        return observer.attack(
-            pyfedpriv.read_update(model, task.model.state_dict(), model.state_dict(), defence="cover")
-        )
+        update = pyfedpriv.read_update(model, task.model.state_dict(), model.state_dict(), defence="cover")
+        settings = pyfedpriv.Unmixing(replays=replays, client_size=24, batches=3)
+        return pyfedpriv.attack(task, update, cells, settings, device="cpu")
 
     result = audit(covered(lab(), list(cells.values()), "imaging", np.random.default_rng(0)))
     assert set(result.verdicts.values()) == {"undecided"} and result.to_dict()["like_its_cover"]
@@ -201,7 +200,10 @@ def test_an_audit_says_that_no_class_stands_out_and_finds_a_client_that_only_cla
     assert all(entry["cleared"] for entry in result.to_dict()["classes"].values())
     pyfedpriv.write_report(result, tmp_path / "audit")
     assert "several classes present would be no leak" in (tmp_path / "audit/report.html").read_text()
-    assert audit(lab()).verdicts == {"metal": "present", "diffusion": "undecided"}
+    assert not audit(lab()).to_dict()["classes"]["metal"][
+        "cleared"
+    ]  # So few rounds may not find it, but never pass it.
+    assert audit(lab(), replays=36).verdicts == {"metal": "present", "diffusion": "undecided"}
 
 
 def test_defend_from_python_for_one_lab(cli, folders, cells):

@@ -20,6 +20,7 @@ from pyfedpriv.data.signs import synthetic_signs
 from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.deployment.training import build_federation, prepare
 from pyfedpriv.federated.guidance import combined, explore
+from pyfedpriv.federated.resuming import read_progress, restore
 from pyfedpriv.mpc.certificates import Credentials
 from pyfedpriv.mpc.local import local_mean
 from pyfedpriv.mpc.spdz.workspace import free_ports
@@ -112,8 +113,8 @@ class Fleet:
     def start_all(self, **faults):
         return {host: self.start(host, *faults.get(host, ())) for host in HOSTS}
 
-    def check_result(self, expected, tolerance=0):
-        """The checkpoint is, bit for bit, that of one process training on those clients in each round."""
+    def check_result(self, expected, progress=None):
+        """The checkpoint is, bit for bit, that of one process training on those clients, or going on from a file."""
         result = json.loads(Path("out/result.json").read_text())
         assert [entry["clients"] for entry in result["rounds"]] == expected
         tasks, clients = zip(*(prepare(self.deployment, Path(name, "data"), 1, "cpu") for name in CLIENTS), strict=True)
@@ -121,10 +122,12 @@ class Fleet:
         federation.aggregate, federation.participants = local_mean, lambda at: list(map(CLIENTS.index, expected[at]))
         matrices = list(explore(federation, federation.participants(0), self.deployment.fleet.exploration()))
         federation.guidance = combined(matrices, len(matrices), "both", local_mean, federation.state)
-        for _ in expected[1:]:
+        if progress:
+            restore(federation, *read_progress(progress, {}, len(expected)))
+        for _ in expected[1 + federation.round :]:
             federation.step()
         saved = load_file("out/model.safetensors")
-        torch.testing.assert_close(saved, federation.state, rtol=0, atol=tolerance)
+        torch.testing.assert_close(saved, federation.state, rtol=0, atol=0)
         federation.task.model.load_state_dict(saved)
         return result
 
@@ -209,9 +212,8 @@ def test_an_opened_round_is_repeated_only_with_the_same_clients(fleet):
 
 
 def test_a_training_of_the_first_release_goes_on_once_the_clients_have_its_digest(fleet):
-    """Its first round was trained on another processor, which may have rounded otherwise."""
     hosts = fleet(rounds=2, server_momentum=0.5)
-    shutil.copytree(Path(__file__).parents[1] / "promises/format-1/deployment", "out")
+    shutil.copytree(stored := Path(__file__).parents[1] / "promises/format-1/deployment", "out")
     roles = {host: hosts.start(host) for host in HOSTS[:4]}
     roles["coordinator"].says("to each client's file")
     line = re.search(r'first_weights = "\w+"', roles["coordinator"].said)[0]
@@ -219,7 +221,7 @@ def test_a_training_of_the_first_release_goes_on_once_the_clients_have_its_diges
         Path(name, "fleet.toml").write_text(Path("all/fleet.toml").read_text() + line)
         hosts.start(name)
     roles["coordinator"].ends(saying="Going on after round 1")
-    hosts.check_result([CLIENTS] * 3, tolerance=1e-3)
+    hosts.check_result([CLIENTS] * 3, stored / "progress.safetensors")
 
 
 def test_only_the_roster_gets_in(fleet):

@@ -1,5 +1,6 @@
 """Every command's device path: under a fake GPU's rules, and on a real GPU where there is one."""
 
+import hashlib
 import json
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -135,24 +136,31 @@ def test_a_deployment_keeps_to_the_device(on_a_gpu, cli, monkeypatch):
     for needed in ("pyfedpriv._core", "cryptography"):
         pytest.importorskip(needed, reason=f"a deployment needs {needed}")
     from pyfedpriv.deployment.clients import participant
-    from pyfedpriv.deployment.coordination import coordinator, errands
+    from pyfedpriv.deployment.coordination import coordinator, errands, rounds
 
     places = [f"127.0.0.1:{port}" for port in range(7000, 7004)]  # None is opened or called.
     table = {"coordinator": places[0], "servers": places[1:], "clients": [*"abc"], "classes": [*range(12)]}
     table |= {"model": "own.py:classifier", "size": 8, "rounds": 1, "defence": "noise"}
     Path("fleet.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in table.items()))
     cli("mpc", "certificates", "fleet.toml")
-    said = []
+    said, receipts = [], {}
 
-    def mean(errand, round, key, length):
-        said.extend(filter(None, [errand._guide, errand._train]))
-        return np.ones(length, np.uint64), ["a"]
+    def tell(briefing):
+        said.extend([errands.packed({"do": "hold"} | briefing._base.header(), briefing._base.tensors())] * (not said))
+        said.append(briefing._request)
+
+    def mean(errand, round, key, layout):
+        tell(errand._briefing)
+        total, moved = np.ones(layout.length, np.uint64), "1" * len(layout.names)
+        receipts[hashlib.sha256(total.data).hexdigest()] = moved
+        return rounds.Mean(total, ["a"], moved, [])
 
     for name in ("Lobby", "listen", "Rounds"):
         monkeypatch.setattr(coordinator, name, MagicMock())
-    monkeypatch.setattr(coordinator, "dismiss", lambda _, state: said.append(errands.packed({"do": "finish"}, state)))
+    monkeypatch.setattr(coordinator, "dismiss", lambda course, _: tell(errands._Briefing(course, {"do": "finish"})))
     coordinator.Rounds.return_value.mean = mean
     assert "Accuracy" in on_a_gpu("mpc coordinator fleet.toml --data=signs --out=out").stdout
     messages = MagicMock(**{"receive.side_effect": [(message, bytearray(body)) for message, body in said]})
     monkeypatch.setattr(participant.Participant, "_call", lambda self: messages)
+    monkeypatch.setattr(participant.Follower, "_ask_servers", lambda *_: receipts)
     assert "The training is over" in on_a_gpu("mpc client fleet.toml a --data=signs").stdout

@@ -13,7 +13,7 @@ from pyfedpriv.sweep.packing import Packed
 
 @pytest.fixture(autouse=True)
 def apart(cli, monkeypatch, tmp_path):
-    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if not Path(place).is_relative_to(tmp_path.parent)])
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
         del sys.modules[name]

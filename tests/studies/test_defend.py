@@ -206,9 +206,9 @@ def defend(cli, folders, monkeypatch):
 
 
 def test_a_real_trial_ends_as_held_and_one_entry_of_a_tiny_model_gets_a_verdict(cli, defend):
-    cli(*defend, "--rounds=2", "--trials=200", "--defence=noise:sigma=0.05,clip=1e-5", "--defence=topk:keep=0.0005")
+    cli(*defend, "--rounds=2", "--trials=400", "--defence=noise:sigma=0.05,clip=1e-5", "--defence=topk:keep=0.0005")
     control, noise, sparse = result("out")["defences"]
-    assert (control["verdict"], noise["verdict"], noise["trials"]) == ("leaks", "held", 200)
+    assert (control["verdict"], noise["verdict"], noise["trials"]) == ("leaks", "held", 400)
     assert (sparse["bytes"], sparse["verdict"]) == (8, "leaks")
 
 
