@@ -1,7 +1,7 @@
 """Vectors and raw addresses for numba.
 
 LLVM vectorises simple loops, but it will not hold a block of sums in registers across one, which is what makes a
-convolution fast. So the kernels work on explicit vectors of LANES floats, as wide as this CPU's registers. Pointeres
+convolution fast. So the kernels work on explicit vectors of LANES floats, as wide as this CPU's registers. Addresses
 and strides are plain integers, in bytes.
 """
 
@@ -17,20 +17,39 @@ from numba.core import cgutils, codegen
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
+from .. import NARROW
+
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = codegen.get_host_cpu_features()
 # A product keeps ROWS x COLUMNS vectors of sums in registers. ROWS divides LANES.
 LANES, ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4) if "+avx" in _FEATURES else (4, 4)
+if __name__.startswith(NARROW):
+    LANES //= 2
 COLUMNS = 3
 FLOAT = 4
 VECTOR = LANES * FLOAT
 CACHE_LINE = 64
 
+
+def named_by_width(function: Callable[..., Any]) -> Callable[..., Any]:
+    """numba files compiled code under a function's file and name, which are the same for both widths of vector."""
+    function.__qualname__ += f"_{LANES}_lanes"
+    return function
+
+
 # Sums may be reordered and multiplications fused; NaN and infinity keep their meaning.
 _OPTIONS = {"cache": True, "nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-serial: Callable[[Callable[..., Any]], Any] = numba.njit(**_OPTIONS)
-parallel: Callable[[Callable[..., Any]], Any] = numba.njit(parallel=True, **_OPTIONS)
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    return numba.njit(**_OPTIONS)(named_by_width(function))
+
+
+def parallel(function: Callable[..., Any]) -> Any:
+    return numba.njit(parallel=True, **_OPTIONS)(named_by_width(function))
+
+
 # Code on vectors orders its own sums. A helper is compiled into the kernels that call it.
 VECTOR_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy"}
 helper: Callable[[Callable[..., Any]], Any] = register_jitable(no_cfunc_wrapper=True, **VECTOR_OPTIONS)

@@ -42,7 +42,8 @@ class Plan:
     ) -> None:
         self.trace = trace
         self.layout = Layout(variables, trained)
-        self.kernels = kernels_for(device)
+        convolutions = (call for call in trace.calls if call.function in (torch.conv2d, torch.conv_transpose2d))
+        self.kernels = kernels_for(device, [call.outputs[0].shape for call in convolutions])
         self.program = self.kernels.Program(copies, device)
         self._layers = layers(trace, variables.values(), kernels=kernels, folds=self.program.folds, steady=steady)
 

@@ -87,7 +87,7 @@ def launches(capability, model):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
-    fused.kernels_for = plan.kernels_for = lambda _: import_module("pyfedpriv.kernels.gpu")
+    fused.kernels_for = plan.kernels_for = lambda *_: import_module("pyfedpriv.kernels.gpu")
     targets = [value.detach().flatten() for value in UNet(4, 1).parameters()]
     assert sum(map(len, targets)) % 2, "Neither the layers nor the rows may be aligned by luck."
     matching = fused.Matching(targets, 0.5, torch.ones(len(targets)))

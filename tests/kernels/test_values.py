@@ -72,3 +72,10 @@ def test_total_variation_and_gradient(place, shape):
     expected = gradient + torch.autograd.grad(losses.sum(), plain)[0]
     torch.testing.assert_close(fused.add_total_variation(images, gradient, 0.7), losses)
     torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.parametrize(("channels", "is_narrow"), [((8, 16, 32), True), ((16, 32, 64), False), ((), False)])
+def test_narrow_models_get_vectors_of_eight_lanes(channels, is_narrow):
+    maps = [torch.Size((8, count, 32 >> level, 32 >> level)) for level, count in enumerate(channels)]
+    widest = fused.kernels_for(torch.device("cpu")).Program.lanes
+    assert fused.kernels_for(torch.device("cpu"), maps).Program.lanes == (min(8, widest) if is_narrow else widest)

@@ -71,7 +71,7 @@ def kernels_of(side, dtype=torch.float32):
     kernels = import_module("pyfedpriv.kernels.gpu")
     with ExitStack() as stack:
         for module in (plan, fused):
-            stack.enter_context(patch.object(module, "kernels_for", lambda _: kernels))
+            stack.enter_context(patch.object(module, "kernels_for", lambda *_: kernels))
         stack.enter_context(patch.object(kernels.Program, "dtype", dtype))
         stack.enter_context(patch.dict(race._MOST_ERROR, cpu=race._MOST_ERROR["cuda"]))
         stack.enter_context(guard_bands())
