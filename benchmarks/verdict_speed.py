@@ -1,9 +1,11 @@
-"""Time and memory of the verdicts. Each case has its own process.
+"""Time and memory of the verdicts. Each case has its own process, and all share a new cache of shadow rounds.
 
 PRIORS is the folder that docs/sweeps.md draws. Without it the cells are made up, and their libraries are all alike.
 """
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,15 +17,14 @@ import click
 from pyfedpriv.cli.printing.display import table
 
 RECIPE = f"{Path(__file__).with_name('lab')}/recipes.py:adamw100"
+FOUR, UNMIX = ["nangate45", "sky130hd"], ["--method", "unmix"]
+# The libraries, the simulation's settings, and the attack's flags.
 CASES = {
-    "four classes, unmix": (["nangate45", "sky130hd"], {}, ["--method", "unmix"]),
-    "four classes, auto": (["nangate45", "sky130hd"], {}, []),
-    "four classes, by replay": (
-        ["nangate45", "sky130hd"],
-        {},
-        ["--method", "unmix", "--size", "32", "--train", RECIPE],
-    ),
-    "two classes, 31 M parameters": (["sky130hd"], {"width": 64, "depth": 4}, ["--method", "unmix", "--batches", "3"]),
+    "four classes, unmix": (FOUR, {}, UNMIX),
+    "four classes, auto": (FOUR, {}, []),
+    "four classes, by replay": (FOUR, {"size": 32}, [*UNMIX, "--size", "32", "--train", RECIPE]),
+    "four classes, by replay again": (FOUR, {"size": 32}, [*UNMIX, "--size", "32", "--train", RECIPE]),
+    "two classes, 31 M parameters": (["sky130hd"], {"width": 64, "depth": 4}, [*UNMIX, "--batches", "3"]),
 }
 
 
@@ -47,10 +48,10 @@ def prepare(
     else:
         made_up = (synthetic_priors(100, size, seed) for seed in range(len(libraries)))
         classes = {f"library{at} {layer}": masks for at, own in enumerate(made_up) for layer, masks in own.items()}
-    holdings, kept = split_classes(classes, 0)
+    holdings, kept = split_classes({name: masks.resized(network.get("size")) for name, masks in classes.items()}, 0)
     for name, masks in kept.items():
         write_masks(masks, folder / "priors" / name)
-    settings = Simulation().updated(network | ({"rounds": 1, "images": 10} if network else {"rounds": 3}))
+    settings = Simulation().updated(network | ({"rounds": 1, "images": 10} if "width" in network else {"rounds": 3}))
     writer = RunWriter(folder)
     simulated = simulate(
         holdings, settings, writer.add, rounds=[settings.training.rounds], device=choose_device(device)
@@ -91,10 +92,14 @@ def main(priors: Path | None, out: Path, only: list[str], device: str, size: int
 
     path = result or RESULTS / "verdict-speed.json"
     cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
+    shutil.rmtree(out / "cache", ignore_errors=True)
+    os.environ["PYFEDPRIV_CACHE"] = str(out / "cache")
     for name in only or CASES:
         libraries, network, flags = CASES[name]
-        prepare(priors, libraries, network, run := out / "-".join(libraries), size, device)
-        clients = [f"--client={client}" for client in range(1 if network else 4)]
+        prepare(
+            priors, libraries, network, run := out / "-".join([*libraries, *map(str, network.values())]), size, device
+        )
+        clients = [f"--client={client}" for client in range(1 if "width" in network or "again" in name else 4)]
         command = ["attack", f"--priors={run}/priors", f"--run={run}", f"--out={out}/{name}", "--force"]
         start = time.perf_counter()
         output = subprocess.check_output(

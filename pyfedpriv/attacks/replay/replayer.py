@@ -1,6 +1,7 @@
 """The attack by shadow rounds, for the updates that start from one set of weights. They share all of those rounds."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ...chips.sem.microscope import Microscope
 from ...chips.sem.population import SemPopulation
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
+from ...core.release import release
 from ...core.update import State, Update
 from ...data.datasets import DatasetPopulation, Items
 from ...data.population import Population
@@ -38,6 +40,7 @@ from ...shadow.regression import Regression
 from ...shadow.rounds import Simulator
 from ...shadow.runner import Runner
 from ...shadow.sets import ShadowSet
+from ...shadow.store import Store, code_digest, state_digest
 from ..unmixing.constants import WORST_RATIO
 from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
 from .under_cover import CoveredClients, against_the_mixture
@@ -86,7 +89,14 @@ class Replayer:
         size, folds, seed = self._settings.client_size or CLIENT_SIZE, self.unmixer.folds, self.unmixer.seed
         if isinstance(folds[0][0], Items):
             return DatasetPopulation(folds, size, seed)
-        return SemPopulation(self._task, self._like, folds, size, self._microscope, seed)
+        return SemPopulation(self._task, self._like, folds, size, self._microscope, seed, self._remembered)
+
+    def _remembered(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        """Choosing the microscopes takes as long as the rest of a repeated audit, so the choice is stored too."""
+        store = Store(release(), code_digest(self._task), state_digest(self._like.before), key)
+        if not (kept := store.read(0)):
+            store.write(0, kept := {"values": compute()})
+        return kept["values"]
 
     @cached_property
     def _step_cost(self) -> int:

@@ -22,6 +22,10 @@ TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
 PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
 
 
+Remembered = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
+"""Gives a function's result, perhaps from an earlier call under the same key and checkpoint."""
+
+
 class SemPopulation:
     """Draws clients from the priors. `folds` has, for each fold, its part of each class.
 
@@ -34,7 +38,14 @@ class SemPopulation:
     """Whether a client's real pairs all come from one image. A cover fits one microscope to them."""
 
     def __init__(
-        self, task: Task, update: Update, folds: list[list[Candidates]], size: int, known: Microscope | None, seed: int
+        self,
+        task: Task,
+        update: Update,
+        folds: list[list[Candidates]],
+        size: int,
+        known: Microscope | None,
+        seed: int,
+        remembered: Remembered = lambda _, compute: compute(),
     ) -> None:
         self.folds, self.size, self._seed, generator = folds, size, seed, stream(seed, "microscopes")
         self.microscopes = [Microscope.random(generator) for _ in range(MICROSCOPES)]
@@ -55,10 +66,15 @@ class SemPopulation:
             if not (known and start.inverted)
         }
         best = min(losses, key=lambda start: losses[start] * (BETTER_READ if start == Conditions() else 1))
-        self.microscopes.sort(key=lambda microscope: loss(best.fed(microscope(masks, generator))))
-        self.microscopes[KEPT_MICROSCOPES:] = (
-            [known.varied(generator) for _ in range(KEPT_MICROSCOPES)] if known else []
+        microscopes = self.microscopes
+        readings = remembered(
+            digest(masks, microscopes, known, seed, best, list(losses.values())),
+            lambda: torch.tensor([loss(best.fed(microscope(masks, generator))) for microscope in microscopes]),
         )
+        self.microscopes = [microscopes[index] for index in readings.argsort(stable=True)[:KEPT_MICROSCOPES]]
+        if known:
+            variations = stream(seed, "known microscope")
+            self.microscopes += [known.varied(variations) for _ in range(KEPT_MICROSCOPES)]
         # A recipe gets images in 0..1, and normalises them itself.
         self.conditions = Conditions(best.inverted) if task.train else best
 
