@@ -11,7 +11,7 @@ from ..core.errors import InputError
 from ..core.progress import Progress
 from ..core.update import Update
 from ..data.datasets import Items
-from ..defences import parse_defence
+from ..defences import DefenceChain, parse_defence
 from .verdicts import beyond_gradients, judge
 
 
@@ -32,35 +32,47 @@ def _by_shadow_rounds_alone(replayer: Replayer, update: Update, progress: Progre
     )
 
 
+def _can_train_shadows(unmixer: Unmixer, defence: DefenceChain) -> bool:
+    """A defence's noise hides the rate, which a guessed recipe needs."""
+    knows_the_recipe = bool(unmixer.task.train) or not defence.changes_entries
+    return unmixer.settings.unmixing.replays != 0 and knows_the_recipe and not defence.trains
+
+
+def _is_informed(unmixer: Unmixer, defence: DefenceChain) -> bool:
+    """Whether the observer has more than gradients can use: a recipe, a cover, the imaging, real pairs or designs."""
+    has_real_data = any(examples.realistic for examples in unmixer.classes)
+    return bool(unmixer.task.train or defence.cover or unmixer.settings.unmixing.imaging_from or has_real_data)
+
+
 def gather(
     replayer: Replayer, update: Update, earlier: Sequence[list[Reading]], fit: tuple[Fitted, bool] | None,
     progress: Progress,
 ) -> Unmixed:  # fmt: skip
-    """The evidence on one update.
+    """The evidence on one update. One way goes first, and the other follows if that settles nothing and it could."""
+    unmixer = replayer.unmixer
+    defence = parse_defence(update.defence)
 
-    Gradients suit short rounds on plainly rendered cells. Replays come first where the observer has more than that:
-    the recipe, the imaging, a declared cover, real pairs or real designs. Otherwise they follow where gradients fail.
-    """
-    unmixer: Unmixer = replayer.unmixer
-    task, settings, defence = unmixer.task, unmixer.settings.unmixing, parse_defence(update.defence)
+    def by_gradients() -> Unmixed:
+        evidence = unmixer.unmix(update, earlier, fit, progress)
+        return replace(evidence, calibrated=against_the_mixture(evidence.calibrated)) if defence.cover else evidence
+
     if replayer.method or defence.opaque or isinstance(unmixer.classes[0], Items):
         return _by_shadow_rounds_alone(replayer, update, progress)
-    # A defence's noise hides the rate, which a guessed recipe needs. Pooled rounds and single cells need gradients.
-    can_replay = (
-        settings.replays != 0 and (task.train or not defence.changes_entries) and not (earlier or defence.trains)
-    )
-    informed = (
-        task.train or defence.cover or settings.imaging_from or any(examples.realistic for examples in unmixer.classes)
-    )
-    replayed = replayer.unmix(update, progress) if can_replay and informed else None
-    # Gradients do better under noise, and can tell apart the several classes in a mean of clients.
-    if replayed and (_settles(replayed) or not (defence.changes_entries or len(update.clients) > 1)):
-        return replayed
-    by_gradients = unmixer.unmix(update, earlier, fit, progress)
-    if defence.cover:
-        by_gradients = replace(by_gradients, calibrated=against_the_mixture(by_gradients.calibrated))
-    if _settles(by_gradients) or not can_replay or informed:
-        return by_gradients if _settles(by_gradients) else replayed or by_gradients
+    if earlier or not _can_train_shadows(unmixer, defence):  # Only gradients pool rounds.
+        return by_gradients()
+
+    if _is_informed(unmixer, defence):
+        first = replayer.unmix(update, progress)
+        # Gradients do better under noise, and can tell apart the several classes in a mean of clients.
+        gradients_may_help = defence.changes_entries or len(update.clients) > 1
+        if first and (_settles(first) or not gradients_may_help):
+            return first
+        second = by_gradients()
+        return second if _settles(second) else first or second
+
+    quick = by_gradients()
     # Tiles stand for real designs, under whose imaging gradients fit only roughly.
-    worth_it = beyond_gradients(by_gradients) or ("scale" in unmixer.axes and not by_gradients.uphill)
-    return (replayer.unmix(update, progress) if worth_it else None) or by_gradients
+    rounds_may_help = beyond_gradients(quick) or ("scale" in unmixer.axes and not quick.uphill)
+    if _settles(quick) or not rounds_may_help:
+        return quick
+    return replayer.unmix(update, progress) or quick

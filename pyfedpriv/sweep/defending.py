@@ -1,6 +1,6 @@
 """The study of defences: a sweep with a point for each, and the advice that their results give together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from numbers import Integral
 from pathlib import Path
@@ -8,7 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
+from ..chips.holdings import holding_from
 from ..core.apart import plain_torch
 from ..core.devices import choose_device
 from ..core.errors import ComputationError, InputError
@@ -65,6 +67,7 @@ def compare_defences(
     Args:
         settings: The federation and its trials.
         inputs: The `priors`, `clients` and `seed`, and perhaps a `model` and its `weights`, or a `task`.
+            Clients that are in no folder are `holdings`.
         defences: What to try. Without any, it tries the usual ones that fit the model.
         out: The folder of the points and the report.
         start: Starts whatever runs the points.
@@ -102,7 +105,7 @@ def compare_defences(
         for point in sweep.points:
             if point.key in errors:
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")
-        result = advice.advise(list(map(store.result, keys)), dice_loss, len(inputs["clients"]) == 1)
+        result = advice.advise(list(map(store.result, keys)), dice_loss, roles.given == 1)
         named = {name: plan.values[name] for name in ("priors", "clients", "model", "weights", "seed")}
         result |= {
             "points": keys,
@@ -136,7 +139,7 @@ def _trial(given: dict[str, Any], task: Task | None) -> Trial:
 @plain_torch()
 def defend(
     priors: Priors | str | Path,
-    clients: Sequence[str | Path] | str | Path = (),
+    clients: Sequence[str | Path] | str | Path | Dataset | Mapping[str, Dataset] = (),
     defences: Sequence[DefenceSpec] | str | Defence = (),
     *,
     task: Task | None = None,
@@ -154,7 +157,8 @@ def defend(
 
     Args:
         priors: The observer's classes, from `read_priors`, or their folder.
-        clients: The clients' folders. With one, the others are drawn from the priors, and with none all are.
+        clients: The clients' folders, one client's `Dataset`, or a dict of those by class. With one client, the others
+            are drawn from the priors, and with none all are.
         defences: What to try, each as text or a `Defence`. A list among them is one defence of several steps.
         task: Your model with its recipe, from `make_task`. Without it, the built-in segmenter is trained.
         out: A folder for `result.json`, the page and each defence's trials.
@@ -176,12 +180,19 @@ def defend(
     executor = executors.InProcess(choose_device(device))
     if not isinstance(seed, Integral) or seed < 0 or not 0 <= dice_loss <= 1:
         raise InputError(f"seed must be a whole number from 0, and dice_loss in 0..1, not {seed!r} and {dice_loss!r}.")
+    holdings = []
+    if isinstance(clients, Dataset | Mapping):
+        datasets = clients if isinstance(clients, Mapping) else {"the client": clients}
+        holdings, clients = [holding_from(dataset, name) for name, dataset in datasets.items()], ()
+        if any((trial.simulation.size,) * 2 not in ((None, None), holding.examples.shape) for holding in holdings):
+            raise InputError("size cuts the images of folders. Let the dataset give its images at the model's size.")
     folders = [Path(folder) for folder in ([clients] if isinstance(clients, str | Path) else clients)]
     if out:
         check_output(Path(out), "defend", folders)
     inputs = {
         "priors": str(priors) if isinstance(priors, Path) else priors,
         "clients": list(map(str, folders)),
+        "holdings": holdings,
         "task": task,
         "seed": int(seed),
     }

@@ -227,3 +227,16 @@ def test_the_recommended_lines_run(cli, folders):
         cli(*shlex.split(line)[1:])
     assert len(list(Path("covered/images").iterdir())) == 48
     assert 'sent = pyfedpriv.apply_defence("local-bn+noise:sigma=0.1", model, before, after)' in lines
+
+
+def test_a_dataset_is_a_client_as_its_folder_is(cli, folders, cells):
+    dataset = torch.utils.data.TensorDataset(*tensors(lab()))
+    images, masks = pyfedpriv.cover(dataset, cells, keep="layouts").tensors
+    assert images.shape == (48, 1, 16, 16) and set(marks(lab().masks)) <= set(marks(masks[:, 0].numpy()))
+    task = pyfedpriv.make_task(segmenter(), cells, train=train)
+    for clients in (dataset, {"metal": dataset}):
+        result = pyfedpriv.defend(cells, clients, "topk:keep=0.5", task=task, rounds=1, trials=8, pool=1)
+        assert result["clients"] == ["metal", "diffusion"]
+        assert any("taken to hold metal" in text for text in result["warnings"]) == (clients is dataset)
+    with pytest.raises(InputError, match=r"images in 0\.\.1 with masks"):
+        pyfedpriv.cover(torch.utils.data.TensorDataset(images * 2 - 1, masks), cells)

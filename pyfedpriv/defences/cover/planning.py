@@ -2,16 +2,16 @@
 
 import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
-from ...chips.holdings import Holding, labelled_alike, read_holding
+from ...chips.holdings import Holding, holding_from, labelled_alike, read_holding
 from ...chips.masks import read_priors
 from ...chips.scales import cut_masks, cut_priors
 from ...chips.sem.imaging_fit import require_paired
@@ -19,6 +19,7 @@ from ...chips.sem.plain import renderer
 from ...core import limits
 from ...core.errors import InputError
 from ...data.candidates import Batch, Candidates, Pairs, Priors, require_priors
+from ...data.datasets import is_dataset
 from ...data.images.pairs import whole_masks
 from ...settings import Imaging
 from .drawing import Cover, check_cover, usual_count
@@ -114,7 +115,7 @@ def _holding(images: Tensor, labels: Tensor) -> Holding:
 
 
 def cover(
-    client: str | Path | tuple[Tensor, Tensor],
+    client: str | Path | tuple[Tensor, Tensor] | Dataset,
     priors: Priors | str | Path,
     *,
     keep: str = "imaging",
@@ -122,17 +123,31 @@ def cover(
 ) -> TensorDataset:
     """Cover data to train on in place of a client's own, so that its updates do not tell which class it holds.
 
-    `client` is a folder of pairs, or images and labels as a training function gets them. The dataset has `count` such
-    pairs, with one channel. `keep` is "imaging" for public layouts alone, or "layouts" to mix the client's own in.
     The random numbers are the system's, and no seed repeats them. Make it once, and use it in every round.
+
+    Args:
+        client: A folder of pairs, a `Dataset` of them, or images and labels as a training function gets them.
+        priors: The public classes, from `read_priors`, or their folder.
+        keep: "imaging" for public layouts alone, or "layouts" to mix the client's own in.
+        count: How many pairs to draw.
+
+    Returns:
+        A dataset of images and masks, each with one channel.
+
+    Raises:
+        InputError: The client's pairs or the priors are refused, or a class has only the client's own layouts.
     """
     require_priors(priors := read_priors(priors) if isinstance(priors, str | Path) else priors)
     if isinstance(client, str | Path):
         holding = read_holding(Path(client), next(iter(priors.values())).shape)
-    elif isinstance(client, tuple | list) and len(client) == 2:
+    elif isinstance(client, tuple | list) and len(client) == 2 and not isinstance(client[0], tuple):
         holding = _holding(*client)
+    elif is_dataset(client):
+        holding = replace(holding_from(client, "the client"), source=None)  # A source would be read as a folder.
     else:
-        raise InputError(f"client must be a folder, or images and labels, not of type {type(client).__name__}.")
+        raise InputError(
+            f"client must be a folder, a Dataset, or images and labels, not of type {type(client).__name__}."
+        )
     secret = plan_cover(holding, priors, keep, count)
     for warning in secret.warnings:
         logging.getLogger("pyfedpriv").warning(warning)

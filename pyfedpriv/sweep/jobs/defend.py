@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...chips.holdings import read_holding
+from ...chips.holdings import Holding, read_holding
 from ...core.errors import ComputationError, InputError
 from ...core.output.folders import json_bytes
 from ...core.seeds import digest
@@ -32,9 +32,12 @@ from .base import Input, Job, Plan, Reader, with_code
 _INPUTS = dict.fromkeys(["priors", "clients", "model", "weights"])
 
 
-def _read_client(folder: Path, size: int | tuple[int, ...]) -> Input:
-    holding = read_holding(folder, size)
+def _client_input(holding: Holding) -> Input:
     return Input(holding, digest(holding.label, *(*holding.examples.arrays(), None)[:2]))
+
+
+def _read_client(folder: Path, size: int | tuple[int, ...]) -> Input:
+    return _client_input(read_holding(folder, size))
 
 
 def _build(values: dict[str, Any], reference: str | None, weights: State | None = None) -> nn.Module:
@@ -67,10 +70,11 @@ class DefendJob(Job):
     headlines = ("dice", "auc", "plain", "adapted", "pooled")
 
     def prepare(self, given: dict[str, Any], reader: Reader) -> tuple[Plan, Roles, Task]:
-        """From Python, the `priors` and the `defence` may be objects, and there may be a `task`."""
+        """From Python, the `priors` and the `defence` may be objects, and there may be a `task` and `holdings`."""
         settings = Trial().updated(given)
         values = self.defaults | given | settings.flat()
         given_task = values.pop("task", None)
+        holdings = values.pop("holdings", ())
         refuse_unused(given, values["model"])
         refuse_replaced(given)
         if not isinstance(values["clients"] or [], list):
@@ -84,6 +88,7 @@ class DefendJob(Job):
         size = values["size"] or next(iter(priors.content.values())).shape
         folders = [reader.path("clients", folder) for folder in values["clients"] or []]
         clients = [reader.once((folder, size), partial(_read_client, folder, size)) for folder in folders]
+        clients += map(_client_input, holdings)
         inputs = {
             "priors": priors,
             "clients": Input([one.content for one in clients], digest("clients", *(one.digest for one in clients))),
