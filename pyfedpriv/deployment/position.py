@@ -4,12 +4,12 @@ The coordinator and every client each work that out for themselves, on the CPU, 
 """
 
 import copy
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import Tensor, nn
 
 from ..core.seeds import digest
@@ -25,7 +25,7 @@ PARTS = ("state", "velocity", "guidance")  # The global weights, the server's mo
 
 
 def state_digest(state: Mapping[str, Tensor]) -> str:
-    total = hashlib.sha256()
+    total = blake3()  # Every host hashes the model in every round, and SHA-256 takes four times as long.
     for name, value in sorted(state.items()):
         total.update(repr((name, str(value.dtype), tuple(value.shape))).encode())
         total.update(tensor_bytes(value))

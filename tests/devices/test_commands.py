@@ -1,6 +1,5 @@
 """Every command's device path: under a fake GPU's rules, and on a real GPU where there is one."""
 
-import hashlib
 import json
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -133,8 +132,10 @@ def test_a_command_keeps_to_the_device(on_a_gpu, name):
 
 def test_a_deployment_keeps_to_the_device(on_a_gpu, cli, monkeypatch):
     """The coordinator, and then a client that is sent what it said. The servers between them hold no tensors."""
-    for needed in ("pyfedpriv._core", "cryptography"):
+    for needed in ("pyfedpriv._core", "blake3", "cryptography"):
         pytest.importorskip(needed, reason=f"a deployment needs {needed}")
+    from blake3 import blake3
+
     from pyfedpriv.deployment.clients import participant
     from pyfedpriv.deployment.coordination import coordinator, errands, rounds
 
@@ -152,7 +153,7 @@ def test_a_deployment_keeps_to_the_device(on_a_gpu, cli, monkeypatch):
     def mean(errand, round, key, layout):
         tell(errand._briefing)
         total, moved = np.ones(layout.length, np.uint64), "1" * len(layout.names)
-        receipts[hashlib.sha256(total.data).hexdigest()] = moved
+        receipts[blake3(total.tobytes()).hexdigest()] = moved
         return rounds.Mean(total, ["a"], moved, [])
 
     for name in ("Lobby", "listen", "Rounds"):

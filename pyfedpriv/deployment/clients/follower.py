@@ -4,13 +4,13 @@ The first weights must follow from a seed, or from a digest in the client's own 
 itself, from a mean that all three servers say they opened.
 """
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from blake3 import blake3
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -72,7 +72,8 @@ class Follower:
             if not position.is_first():
                 raise MistrustError(f"The coordinator's weights for round {position.round} follow from no opened mean.")
             return
-        receipts, mean = self._ask_servers(position.start(self._deployment)), hashlib.sha256(opened.data).hexdigest()
+        receipts = self._ask_servers(position.start(self._deployment))
+        mean = blake3(opened.view(np.uint8).data).hexdigest()
         if mean not in receipts:
             cause = "opened another mean" if receipts else "have no record of a mean from the weights before"
             raise MistrustError(

@@ -4,11 +4,11 @@ The coordinator gathers a sum, closes it, and has it opened. At the closing, the
 """
 
 import asyncio
-import hashlib
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from blake3 import blake3
 
 from ...core.progress import Log
 from ...mpc.spdz.program import Program
@@ -26,7 +26,7 @@ class _Opening:
 
     def __init__(self, record: Path, clients: int, length: int, pooled: np.ndarray | None) -> None:
         self.record, self.clients, self.length, self.pooled = record, clients, length, pooled
-        self.digest, self._unread = hashlib.sha256(), 8 * length
+        self.digest, self._unread = blake3(), 8 * length
 
     def absorb(self, payload: bytes) -> None:
         self.digest.update(memoryview(payload)[: self._unread])  # The last frame is padded.
