@@ -2,7 +2,7 @@
 
 A track is 30 photographs of one sign, and is dark if its mean is below the median track's. The two splits share no
 track, and nor do the starting model, the priors and the clients within one. A client holds 100 photographs of 10
-tracks. The lab's code trains it, with BatchNorm or GroupNorm, by a short SGD round or 100 steps of AdamW.
+tracks. The lab's code trains it by a short SGD round or 100 steps of AdamW, on each of three classifiers.
 """
 
 import copy
@@ -24,7 +24,8 @@ sys.path.append(str(Path(__file__).with_name("lab")))
 import model as models
 import recipes
 
-CLIENTS = 6  # For each normalisation and recipe.
+CLIENTS = 12  # For each model and recipe.
+MODELS = (models.signs_plain, models.signs_batch, models.signs_group)
 
 
 @click.command(help=__doc__)
@@ -50,7 +51,7 @@ def main(archive: Path, split: str, guess: bool) -> None:
         {name: TensorDataset(*photographs(observers[kind[observers]])) for name, kind in kinds.items()}
     )
     rows, starts = {}, {}
-    for build, train in product((models.signs_batch, models.signs_group), (recipes.short_sgd, recipes.adamw100)):
+    for build, train in product(MODELS, (recipes.short_sgd, recipes.adamw100)):
         torch.manual_seed(len(rows))
         if build not in starts:
             recipes.adamw(starts.setdefault(build, build()), *photographs(public), 500)

@@ -65,3 +65,11 @@ def signs_batch() -> nn.Module:
 
 def signs_group() -> nn.Module:
     return classifier(lambda channels: nn.GroupNorm(2, channels))
+
+
+def signs_plain() -> nn.Module:
+    """With biases in place of a normalisation."""
+    blocks = [
+        (nn.Conv2d(*widths, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for widths in ((3, 16), (16, 32), (32, 48))
+    ]
+    return nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten(), nn.Linear(48 * 16, 43))

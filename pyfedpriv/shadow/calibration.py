@@ -3,9 +3,8 @@
 import numpy as np
 from scipy.special import ndtri
 
-from ..shadow.constants import INTERVAL, LEAST_SHARE
-from ..shadow.estimates import NO_FIT, Calibrated, Estimate, absence
-from .constants import LEAD, LEAST_AGREEMENT, MARGIN
+from .constants import INTERVAL, LEAD, LEAST_SHARE, MARGIN
+from .estimates import NO_FIT, Calibrated, Estimate, absence
 from .solver import Ridge, Solution
 
 
@@ -24,8 +23,8 @@ def _is_listed(ridge: Ridge, shares: np.ndarray) -> bool:
     return bool(_leads(shares) > np.clip(np.median(left_out), *LEAD))
 
 
-def calibrate(ridge: Ridge, solution: Solution, agreement: float, false_alarms: float) -> Calibrated:
-    """The estimates for one update, from its `solution` and its `agreement` with the nearest shadow rounds.
+def calibrate(ridge: Ridge, solution: Solution, is_familiar: bool, false_alarms: float) -> Calibrated:
+    """The estimates for one update, from its `solution`. They fit only if it `is_familiar`: like some shadow rounds.
 
     The further it lies from those, the more their errors are stretched.
     """
@@ -49,5 +48,5 @@ def calibrate(ridge: Ridge, solution: Solution, agreement: float, false_alarms: 
         least = without + LEAST_SHARE * shown
         moving = float(deviations[index]), float(known.mean(0)[index] + MARGIN)
         estimates.append(Estimate(share, low, high, float(thresholds[index]), *absence(high), without, least, *moving))
-    ratios = {"replays": min(ratio, NO_FIT) if agreement > LEAST_AGREEMENT else NO_FIT}
+    ratios = {"replays": min(ratio, NO_FIT) if is_familiar else NO_FIT}
     return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, _is_listed(ridge, shares))

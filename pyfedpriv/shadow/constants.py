@@ -25,6 +25,7 @@ LEAST_LIKENESS = 0.1  # Cosine with the nearest trial round. Noise has about 0.0
 # The regression
 CHANNELS, MOST_ENTRIES = (32, 16, 8), 2**17  # A sketch has the most channels of each layer that keep it this small.
 DAMPING = 0.03  # Of a layer's mean variance. From 0.01 to 0.1 the whitening did equally well.
+COVARIANCE_DAMPING = 1e-4  # The same, before a logarithm. Set by `benchmarks/properties.py --split tune`.
 RIDGE = 0.03  # Of a sketch's squared length. From 0.003 to 0.3 the shares hardly changed.
 LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.
 LEAST_SIGNAL = 0.05  # Of what chance gives a layer. If none tells the classes apart, all then count alike.
@@ -39,4 +40,5 @@ MARGIN = 0.09  # A real client differs from all replays in ways that their own e
 LEAD = (0.1, 0.13)  # Bounds on the lead that tells a listed class. A greater one would cost listed classes too.
 NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.
 LEAST_AGREEMENT = 0.15  # An update's likeness to them over a replay's own. Noise has 0, and real clients 0.25 or more.
+LEAST_CLASSIFIER_AGREEMENT = 0.05  # Its clients hold other labels than any replay, and may have as little as 0.09.
 UPHILL = (0.25, 1.2)  # An update looks swapped if its negative agrees this well, and this many times better than it.

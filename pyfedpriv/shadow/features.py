@@ -1,5 +1,6 @@
 """An update's features: a sketch, which is the part of it that is kept, and a whitening that brings out its class."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.update import Update
-from .constants import CHANNELS, DAMPING, MOST_ENTRIES
+from .constants import CHANNELS, COVARIANCE_DAMPING, DAMPING, MOST_ENTRIES
 
 _WIDEST = 4096  # Columns of a weight's matrix. Whitening takes their cube in time.
 
@@ -52,6 +53,11 @@ class Sketcher:
             if sum(sample.numel() for sample in samples) <= MOST_ENTRIES:
                 break
         self.shapes = [tuple(sample.shape) for sample in samples]
+        self.inputs = [
+            math.gcd(sample.shape[1], min(update.before[name].shape[1], self._channels))
+            for name, sample in zip(self._names, samples, strict=True)
+        ]
+        """How many input channels each matrix has. A convolution's has a column for each of those and each tap."""
 
     def _sample(self, weight: Tensor) -> Tensor:
         return as_matrix(some_channels(weight, 0, 1, most=self._channels)).to(self._device, torch.float32)
@@ -66,6 +72,25 @@ def directions(sketches: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
     """Each layer with a mean square of 1. How far a layer moves says more of the imaging and rate than of the class."""
     layers = sketches.split([rows * columns for rows, columns in shapes], 1)
     return torch.cat([functional.normalize(layer, eps=1e-30) * layer.shape[1] ** 0.5 for layer in layers], 1)
+
+
+def log_covariances(sketches: Tensor, shapes: list[tuple[int, ...]], inputs: list[int]) -> Tensor:
+    """For each layer, the matrix logarithm of how its input channels vary together over its outputs and taps.
+
+    A layer's change is a sum of its inputs, each times an error that follows the label. So the change itself tells
+    mostly the labels, and its covariance mostly the inputs. The size of the whole update, which is the rate's, is
+    taken out.
+    """
+    layers = sketches.double().split([rows * columns for rows, columns in shapes], 1)
+    size = torch.stack([layer.norm(dim=1).clamp_min(1e-30).log() for layer in layers]).mean(0).exp()
+    parts = []
+    for layer, (rows, _), channels in zip(layers, shapes, inputs, strict=True):
+        by_channel = (layer / size[:, None]).unflatten(1, (rows, channels, -1)).transpose(1, 2).flatten(2)
+        variances, axes = torch.linalg.eigh(by_channel @ by_channel.mT)
+        damped = variances.clamp_min(0) + COVARIANCE_DAMPING * variances.mean(1, keepdim=True) + 1e-30
+        upper, lower = torch.triu_indices(channels, channels, device=sketches.device)
+        parts.append((axes * damped.log()[:, None] @ axes.mT)[:, upper, lower])
+    return torch.cat(parts, 1).float()
 
 
 def _inverse_root(rows: Tensor, damping: float) -> Tensor:

@@ -14,6 +14,7 @@ from pyfedpriv import InputError
 from pyfedpriv.core import limits
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.data.datasets import read_dataset
+from pyfedpriv.shadow.features import log_covariances
 
 
 def test_the_example_finds_the_night(example, tmp_path):
@@ -136,3 +137,13 @@ def test_what_needs_masks_or_other_outputs_says_so(world):
         )
     with pytest.raises(InputError, match="past the limit"):
         pyfedpriv.read_candidates([(IMAGE, 0)] * (limits.RECORDS + 1), world.model)
+
+
+def test_covariances_show_a_layer_s_inputs_whatever_the_errors_and_the_rate():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(6, 4 * 9, generator=generator)
+    turn = torch.linalg.qr(torch.randn(6, 6, generator=generator))[0]  # Other labels give other errors.
+    other = inputs * torch.tensor([3.0, 1, 1, 1]).repeat_interleave(9)
+    first, same, different = log_covariances(torch.stack([inputs, 7 * turn @ inputs, other]).flatten(1), [(6, 36)], [4])
+    torch.testing.assert_close(same, first, atol=1e-4, rtol=0)
+    assert len(first) == 10 and (different - first).abs().max() > 0.5

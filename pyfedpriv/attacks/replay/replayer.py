@@ -154,6 +154,7 @@ class Replayer:
         self._progress(stage, 0, cycle * FEWEST_ROUNDS)
         shadow_set = self._shadow_set(recipe, covered)
         total, rows, updates = cycle * self._cycles(max(shadow_set.steps, 1)), list[Effects](), list[Update]()
+        inputs = self._sketcher.inputs if self.unmixer.classes[0].pixels.ndim == 1 else None  # For class numbers.
         for last in sorted({min(total, max(cycle * FEWEST_ROUNDS, total // 2)), total}):
             for summary in shadow_set.rounds(len(rows), last):
                 rows.append(self._features(summary))
@@ -167,7 +168,7 @@ class Replayer:
             features = Effects(*map(torch.stack, zip(*(rows[number] for number in kept), strict=True)))
             held = shadow_set.mixtures(len(rows))
             shares, folds = np.stack([held[n].shares for n in kept]), np.array([held[n].fold for n in kept])
-            regression = Regression(features, shares, folds, self._sketcher.shapes)
+            regression = Regression(features, shares, folds, self._sketcher.shapes, inputs)
             if np.std((regression.ridge.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))
@@ -182,7 +183,7 @@ class Replayer:
         """Whatever the method, it is our features that tell whether the update is like a shadow round at all."""
         features, reader = self._sketch(update), fit.method or fit.regression
         solution = fit.method.solve(update) if fit.method else fit.regression.solve(features)
-        return calibrate(reader.ridge, solution, fit.regression.agreement(features), false_alarms)
+        return calibrate(reader.ridge, solution, fit.regression.is_familiar(features), false_alarms)
 
     def shares(self, update: Update) -> np.ndarray:
         """Each class's share by the task's own recipe, not cut off at 0 and 1, for ranking updates."""
