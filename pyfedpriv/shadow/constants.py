@@ -29,6 +29,7 @@ COVARIANCE_DAMPING = 1e-4  # The same, before a logarithm. Set by `benchmarks/pr
 RIDGE = 0.03  # Of a sketch's squared length. From 0.003 to 0.3 the shares hardly changed.
 LEAST_DEVIATION = 0.1  # Of the median deviation. Entries that hardly vary are not trusted without limit.
 LEAST_SIGNAL = 0.05  # Of what chance gives a layer. If none tells the classes apart, all then count alike.
+LAYERS_BESIDE_COVARIANCES = 0.6  # Their weight. From 0.3 to 0.6 did best on GTSRB, and tiny models need the layers.
 STATISTICS_WEIGHT = 2.0  # BatchNorm's statistics are few, and tell more than the weights after a long round.
 
 # Calibration

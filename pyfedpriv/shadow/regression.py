@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .constants import (
+    LAYERS_BESIDE_COVARIANCES,
     LEAST_AGREEMENT,
     LEAST_CLASSIFIER_AGREEMENT,
     LEAST_DEVIATION,
@@ -31,8 +32,8 @@ class Regression:
     The layers, of these `shapes`, are whitened, and each entry is then divided by how much it varies within a class.
     So what the imaging and chance move counts little. A layer counts the more, the better it tells the classes apart.
 
-    With each layer's number of `inputs`, it reads their `log_covariances` instead, which suits a classifier. On GTSRB's
-    tuning split, with no normalisation, those found 38 of 40 clients' class. The layers found 6, and 3 wrong ones.
+    With each layer's number of `inputs`, it reads their `log_covariances` too, as a classifier needs. On GTSRB's
+    tuning split, with no normalisation, that finds 39 of 40 clients' class. The layers alone find 6, and 3 wrong ones.
     """
 
     def __init__(
@@ -52,16 +53,19 @@ class Regression:
         self._origins: list[Tensor] = []
         self._units: list[Tensor] = []
         self._with_statistics = bool((shadows.statistics != shadows.statistics[0]).any())  # A recipe may freeze them.
-        for is_statistics, part in enumerate(self._parts(shadows)):
+        for kind, part in self._parts(shadows).items():
             deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
-            if inputs and not is_statistics:  # Each entry counts by how far the classes lie apart in it.
+            if kind == "covariances":  # Each entry counts by how far the classes lie apart in it.
                 deviation = deviation / (fit @ (centred / deviation)).square().mean(0).sqrt().clamp_min(1e-12)
-            elif not is_statistics:
+            elif kind == "layers":
                 deviation = deviation / _relevance(centred / deviation, fit, shapes)
             self._origins.append(part.mean(0))
             length = (centred / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
-            self._units.append(deviation * length / (STATISTICS_WEIGHT if is_statistics else 1))
+            weight = {"layers": LAYERS_BESIDE_COVARIANCES if inputs else 1, "statistics": STATISTICS_WEIGHT}.get(
+                kind, 1
+            )
+            self._units.append(deviation * length / weight)
         self.ridge = Ridge(self._features(shadows), shares, folds)
         self._directions = functional.normalize(self._whitened(shadows.weights))
         cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
@@ -76,13 +80,16 @@ class Regression:
     def _whitened(self, weights: Tensor) -> Tensor:
         return directions(self._whitening(directions(weights, self._shapes)), self._shapes)
 
-    def _parts(self, effects: Effects) -> list[Tensor]:
-        weights = effects.weights
-        first = log_covariances(weights, self._shapes, self._inputs) if self._inputs else self._whitened(weights)
-        return [first, effects.statistics][: 1 + self._with_statistics]
+    def _parts(self, effects: Effects) -> dict[str, Tensor]:
+        parts = {"layers": self._whitened(effects.weights)}
+        if self._inputs:
+            parts["covariances"] = log_covariances(effects.weights, self._shapes, self._inputs)
+        if self._with_statistics:
+            parts["statistics"] = effects.statistics
+        return parts
 
     def _features(self, effects: Effects) -> Tensor:
-        parts = zip(self._parts(effects), self._origins, self._units, strict=True)
+        parts = zip(self._parts(effects).values(), self._origins, self._units, strict=True)
         return torch.cat([(part - origin) / units for part, origin, units in parts], 1)
 
     def agreement(self, update: Effects, sign: int = 1) -> float:
