@@ -1,6 +1,5 @@
 """The command line. Commands parse, call the library and print; they import torch only when they run."""
 
-import atexit
 import errno
 import gc
 import os
@@ -71,6 +70,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="pyfedpriv")
 def main() -> None:
     """What a federated model update gives away, and what stops it. Start with `pyfedpriv demo`."""
-    # torch and its kin make a million objects that last. Searching them for garbage takes seconds, above all at exit.
+    # torch and its kin make a million objects that last. Searching them for garbage takes seconds.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
