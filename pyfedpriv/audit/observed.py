@@ -1,4 +1,4 @@
-"""The one reader of updates: from a run folder or two checkpoints to the task, the update, the truth and a result."""
+"""What `attack` and its sweeps read: from a run folder or two checkpoints to the task, the update and the truth."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
