@@ -104,7 +104,7 @@ def is_dataset(value: object) -> bool:
     """Whether it has items as a `Dataset` does, which a list of pairs does too."""
     is_indexed = hasattr(value, "__getitem__") and isinstance(value, Sized)
     return isinstance(value, IterableDataset) or (
-        is_indexed and not isinstance(value, str | bytes | Mapping | Candidates)
+        is_indexed and not isinstance(value, str | bytes | Mapping | Candidates | torch.Tensor | np.ndarray)
     )
 
 
