@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import prange, types
 
-from .simd import INTEGER, VECTOR_OPTIONS, helper, named_by_width, operation, parallel, serial
+from .simd import INTEGER, VECTOR_OPTIONS, helper, named_apart, operation, parallel, serial
 
 Pointer = Any
 """A job's field that the kernel sees as an address, or as 0 for None. `Program.launch` says what can be given."""
@@ -23,7 +23,7 @@ Pointer = Any
 class Kernel:
     def __init__(self, job: Any, function: Callable[..., None]) -> None:
         self._job = job
-        self._function = named_by_width(function)
+        self._function = named_apart(function)
 
     @cached_property
     def address(self) -> int:

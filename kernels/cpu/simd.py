@@ -32,9 +32,9 @@ VECTOR = LANES * FLOAT
 CACHE_LINE = 64
 
 
-def named_by_width(function: Callable[..., Any]) -> Callable[..., Any]:
-    """numba files compiled code under a function's file and name, which are the same for both widths of vector."""
-    function.__qualname__ += f"_{LANES}_lanes"
+def named_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """numba files compiled code under a function's file and name, which both imports of this package share."""
+    function.__qualname__ += "_narrow" if __name__.startswith(NARROW) else ""
     return function
 
 
@@ -43,11 +43,11 @@ _OPTIONS = {"cache": True, "nogil": True, "fastmath": {"reassoc", "contract", "n
 
 
 def serial(function: Callable[..., Any]) -> Any:
-    return numba.njit(**_OPTIONS)(named_by_width(function))
+    return numba.njit(**_OPTIONS)(named_apart(function))
 
 
 def parallel(function: Callable[..., Any]) -> Any:
-    return numba.njit(parallel=True, **_OPTIONS)(named_by_width(function))
+    return numba.njit(parallel=True, **_OPTIONS)(named_apart(function))
 
 
 # Code on vectors orders its own sums. A helper is compiled into the kernels that call it.
