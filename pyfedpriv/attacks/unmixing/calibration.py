@@ -25,6 +25,7 @@ from .constants import (
     SIMULATED_CLIENTS,
     TILE_ASTRAY,
     TILE_MARGIN,
+    TWIN_MARGIN,
     WORST_RATIO,
 )
 
@@ -107,6 +108,7 @@ def calibrate(
     *,
     adam: bool = False,
     tiles: bool = False,
+    twins: bool = False,
     defended: bool = False,
 ) -> Calibrated:
     """Combine the readings of one update into estimates. Each counts by its simulated precision.
@@ -121,7 +123,7 @@ def calibrate(
     errors = np.array([np.mean((clients.found(reading, rough) - rough) ** 2) for reading in readings]) + 1e-12
     weights = (ratios <= max(WORST_RATIO, ratios.min())) / (errors * stretches**2)
     weights /= weights.sum()
-    shares, stretch, margin = weights @ reading_shares, weights @ stretches, TILE_MARGIN * tiles
+    shares, stretch, margin = weights @ reading_shares, weights @ stretches, TILE_MARGIN * tiles + TWIN_MARGIN * twins
     if adam:
         stretch, margin = stretch**0.5, margin + ADAM_MARGIN
 

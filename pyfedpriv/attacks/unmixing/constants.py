@@ -27,6 +27,7 @@ LEAST_SIGNAL = 3.0  # Deviations by which a defended update must stand out from 
 ADAM_MARGIN = 0.2  # Adam moves the weights far enough to change the gradients, which are simulated at the start.
 ADAM_KEPT = 0.6  # It also evens the shares out, so that a class may show only this part of its own.
 TILE_MARGIN = 0.12  # A class at the wrong scale resembles its neighbour, and the scale is only fitted.
+TWIN_MARGIN = 0.15  # Where only some classes have real images, a real client lends part of its share to those.
 FOUND_MARGIN = 0.04  # In a real round, one class's steps change the gradients of the next.
 
 # Whether the closest class is the client's. Set on clients whose library was left out of the priors.

@@ -11,7 +11,7 @@ from ...core.progress import Progress, silent
 from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import Update
-from ...data.candidates import Priors, highest_label
+from ...data.candidates import Priors, highest_label, rendered_twins
 from ...data.datasets import Items
 from ...defences import parse_defence
 from ...defences.payload import Payload
@@ -178,7 +178,8 @@ class Unmixer:
 
     def calibrated(self, readings: list[Reading], adam: bool) -> Calibrated:
         rate = self.settings.unmixing.false_alarms
-        return calibrate(readings, rate, self.seed, adam=adam, tiles="scale" in self.axes, defended=self._defended)
+        tiles, twins = "scale" in self.axes, bool(rendered_twins(self.classes))
+        return calibrate(readings, rate, self.seed, adam=adam, tiles=tiles, twins=twins, defended=self._defended)
 
     def unmix(
         self, update: Update, earlier: Sequence[list[Reading]] = (), fit: tuple[Fitted, bool] | None = None,
