@@ -91,7 +91,7 @@ def defended(own: Data, priors: pyfedpriv.Priors, keep: str) -> Data:
 
 def federated(world: World, clients: list[Data]) -> nn.Module:
     torch.manual_seed(seed(world.split, world.name))
-    state = snapshot(model := getattr(models, world.norm)())
+    state = snapshot(model := getattr(models, world.model)())
     for _ in range(ROUNDS):
         sent = []
         for own in clients:
@@ -131,12 +131,12 @@ def study(lab: Lab, world: World, priors: pyfedpriv.Priors, keep: str) -> dict[s
         scores = np.array([[dice(each, *test) for test in tests] for each in alone])
         record |= {"alone_own": scores.diagonal().mean(), "alone_all": scores.mean()}
     before, defence, replayer = snapshot(model), None if keep == "none" else f"cover:keep={keep}", None
-    task = pyfedpriv.make_task(getattr(models, world.norm)(), priors, train=train)
+    task = pyfedpriv.make_task(getattr(models, world.model)(), priors, train=train)
     for number in range(TRIALS[world.name[:-1]][keep]):
         kind, rounds = world.classes[number % len(world.classes)], []
         own = defended(pieces(lab, world, kind, HELD, "trial", number), priors, keep)
         # Each federation begins its pooled clients at another class, so that they are even over the four.
-        pooled = keep in KEEPS[2:] and 0 <= number - 2 * (world.norm == "group") < POOLED_CLIENTS
+        pooled = keep in KEEPS[2:] and 0 <= number - 2 * (world.model == "group") < POOLED_CLIENTS
         for _ in range(POOLED_ROUNDS if pooled else 1):
             model.load_state_dict(before)
             train(model, *own)

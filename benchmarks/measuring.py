@@ -1,8 +1,11 @@
 """Timing, and describing the machine. Each environment that is benchmarked imports this, so it needs torch alone."""
 
+import json
+import os
 import platform
 import resource
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 
 RESULTS = Path(__file__).parent / "results"
+PARTIAL = ("--quick", "--only", "--world", "--row")
 
 
 def spread(seconds: list[float], per: int = 1) -> dict[str, float]:
@@ -56,7 +60,35 @@ def machine(device: torch.device) -> dict[str, Any]:
     return {
         "cpu": names[0] if names else platform.processor(),
         "vectors": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         "versions": versions(),
     }
+
+
+def publish(name: str, tables: dict[str, list[dict[str, object]]], device: str = "cpu") -> None:
+    """Print tables, each a list of rows under its title, and keep them with the command, commit and hardware.
+
+    Only a whole run is kept: not a quick one, and not one on the tuning split or on some of the cases.
+    """
+    for title, rows in tables.items():
+        print(f"\n{title}\n\n{markdown(rows)}")
+    if any(word.startswith(PARTIAL) or word == "tune" for word in sys.argv):
+        return
+    commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=RESULTS)
+    words = [Path(word).name.upper() if "/" in word else word for word in sys.argv[1:]]  # Paths are the runner's own.
+    record = {
+        "format": 2,
+        "command": " ".join(["python -m benchmarks", name, *words]),
+        "commit": commit.stdout.strip(),
+        "machine": machine(torch.device(device)),
+        "tables": tables,
+    }
+    (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def markdown(rows: list[dict[str, object]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -6,7 +6,6 @@ tracks. The lab's code trains it by a short SGD round or 100 steps of AdamW, on 
 """
 
 import copy
-import json
 import sys
 from collections import Counter
 from itertools import product
@@ -15,7 +14,7 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from measuring import RESULTS, machine
+from measuring import publish
 from torch.utils.data import TensorDataset
 
 import pyfedpriv
@@ -65,9 +64,11 @@ def main(archive: Path, split: str, guess: bool) -> None:
             counts["held leads"] += result.shares[held] > result.shares[other]
         rows[f"{build.__name__}, {train.__name__}"] = dict(counts)
         click.echo(f"{build.__name__}, {train.__name__}: {dict(counts)}")
-    if split == "report":
-        record = {"format": 1, "machine": machine(torch.device("cpu")), "rows": rows}
-        (RESULTS / f"properties{'-guessed' * guess}.json").write_text(json.dumps(record, indent=1) + "\n")
+    columns = ("held leads", "held present", "other present", "held absent")
+    table = [
+        {"Model and recipe": name} | {c: f"{row.get(c, 0)} of {CLIENTS}" for c in columns} for name, row in rows.items()
+    ]
+    publish("properties", {"Dark against bright photographs of GTSRB": table})
 
 
 if __name__ == "__main__":

@@ -1,202 +1,128 @@
-"""How often the verdicts are right. PRIORS is the folder that docs/sweeps.md draws. Run it again to resume.
+"""How often the verdicts are right for the outside lab's clients. Run it again to resume.
 
-The attack was tuned on sky130hd and nangate45, with seeds from 100.
+DATA is the folder of public data. The clients come from `lab/make.py`, which shares no code with the observer. The
+observer sees only `world.json` and, with --imaging-from, 32 of the lab's pairs. The truth is read only to count.
 """
 
 import json
-import multiprocessing
-import os
-import time
-import traceback
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
-import torch
-from measuring import RESULTS, machine
-from verdict_clients import IMAGES, KEPT_ROUNDS, Setting, World, read_classes
-from verdict_tables import print_tables, summarise
+from measuring import publish
 
-from pyfedpriv import Attack, Inversion, Observer, Unmixing
-from pyfedpriv.attacks.unmixing.cells import cell_weights
-from pyfedpriv.attacks.unmixing.unmixer import Unmixer
-from pyfedpriv.audit.metrics import cell_metrics, membership_metrics
-from pyfedpriv.core.devices import choose_device
-from pyfedpriv.core.output.folders import write_whole
-from pyfedpriv.core.seeds import stream
-from pyfedpriv.settings import Imaging, Training
+import pyfedpriv
+from pyfedpriv.audit.whole_run import Place, whole_run
+from pyfedpriv.cli import main as command
+from pyfedpriv.core.output.folders import json_bytes, write_whole
+from pyfedpriv.core.plugins import load_function
 
-# A kind of federation, and each row's clients, which its federations divide. The rows of a line share an observer.
-JOBS = [
-    ("plain", {"imaging": 108}),
-    ("tiles", {"tiles": 108}),
-    ("plain", {"sgd": 54, "momentum": 54, "70:30": 108, "noise": 108, "unrelated": 72}),
-    ("adam", {"adam": 108, "unrelated, adam": 36}),
-    ("inverted", {"inverted": 36}),
-    ("normalised", {"normalised": 72}),
-    ("plain", {"single cells": 12}),
-    ("plain", {"nodes": 108}),
-    ("plain", {"unlisted": 108}),
-    ("plain", {"inverted client": 36, "many steps": 36}),
-]
-_DEVICE = "VERDICTS_DEVICE"
+CODE = Path(__file__).with_name("lab")
+FALSE_ALARMS = 0.05
 Record = dict[str, Any]
-Job = tuple[Setting, dict[str, int]]
 
 
-def federations(kind: str, seed: int, count: int, rounds: int) -> list[Setting]:
-    """BatchNorm and GroupNorm by turns, and every third a residual network. Inverted and normalised input share."""
-    settings = [
-        Setting(kind, ("batch", "group")[index % 2], seed + index, "residual" if index % 3 == 2 else "unet", rounds)
-        for index in range(count)
-    ]
-    return {"inverted": settings[::3], "normalised": settings[1::3] + settings[2::3]}.get(kind, settings)
+def draw_priors(data: Path, world: Record, folder: Path) -> pyfedpriv.Priors:
+    """Real pairs, pieces of the observer's designs, or tiles of a library where it has no design."""
+    for name, own in world["classes"].items() if not (folder / ".done").exists() else ():
+        for part in ("images", "masks") if "images" in own else ():
+            (folder / name / part).mkdir(parents=True, exist_ok=True)
+            for path in own[part]:
+                shutil.copy(data / path, folder / name / part)
+        if "layer" in own:
+            source = [str(data / own["library"]), "--boundary", own["boundary"], "--select", "all"]
+            if own["designs"]:
+                source = [*(str(data / path) for path in own["designs"]), "--design", "--limit", "200"]
+            scale = ["--size", str(world["size"]), "--nm-per-pixel", str(own["nm_per_pixel"])]
+            layer = ["--layer", f"{name}={own['layer']}", "--out", str(folder), "--force"]
+            command(["cells", *source, *scale, *layer], standalone_mode=False)
+    (folder / ".done").touch()
+    return pyfedpriv.read_priors(folder, world["size"])
 
 
-def audited(world: World, row: str, indices: range, observers: Any) -> Iterator[Record]:
-    names = list(world.priors)
-    for index in indices:
-        update, truth = world.fresh(row, index)
-        library = names[index % len(names)].split()[0]
-        result = observers(tuple(n for n in names if row != "unlisted" or n.split()[0] != library)).attack(update)
-        found = result.to_dict()
-        yield {"truth": truth, "classes": found["classes"], "unmixing": found["unmixing"]}
+def audit(data: Path, world: Path, recipe: str, imaging: bool, out: Path, replays: int | None) -> Record:
+    """The rows of one recipe, each client alone, and each listed row as the page of a whole run."""
+    known = json.loads((world / "world.json").read_bytes())
+    rows = [row for row in known["recipes"] if row.endswith(recipe) and (world / row).exists()]
+    model, train = load_function(str(CODE / known["model"]))(), known["recipes"][rows[0]]
+    priors = draw_priors(data, known, out / "priors")
+    task = pyfedpriv.make_task(model, priors, train=load_function(str(CODE / train)))
+    pairs = world / "imaging" / train.partition(":")[2] if imaging else None
+    updates = {
+        row: [pyfedpriv.read_update(model, world / "before.safetensors", sent) for sent in files]
+        for row in rows
+        if (files := sorted((world / row).glob("*.safetensors")))
+    }
+    found = {}
+    for use, clients in (("alone", 1), ("together", len(updates[rows[0]]))):
+        settings = pyfedpriv.Unmixing(imaging_from=pairs, false_alarms=FALSE_ALARMS / clients, replays=replays)
+        observer = pyfedpriv.Observer(task, priors, settings, device="cpu")
+        found[use] = {row: [observer.attack(update).to_dict() for update in updates[row]] for row in rows}
+    return found
 
 
-def nodes(world: World, indices: range) -> Iterator[Record]:
-    """The diffusion of two libraries, by unmixing and by inversion. The inversion's score is a mean Dice."""
-    pair = [name for name in world.priors if name.endswith("diffusion")]
-    priors, common = {name: world.priors[name] for name in (pair[0], pair[-1])}, {"device": world.device}
-    inversions = {"inversion": Inversion(per_class=10), "inversion, untuned": Inversion(per_class=10, tune=False)}
-    observers = {name: Observer(world.task, priors, own, **common) for name, own in inversions.items()}
-    unmixing = Observer(world.task, priors, Unmixing(), **common)
-    for index in indices:
-        update, truth = world.fresh("nodes", index, list(priors))
-        record = {"truth": truth, "scores": {"unmix": unmixing.attack(update).shares}, "within": {}}
-        for name, observer in observers.items():
-            result = observer.attack(update)
-            record["scores"][name] = {label: float(scores.mean()) for label, scores in result.scores.items()}
-            members = np.isin(result.reconstruction.classes, list(truth["shares"]))
-            record["within"][name] = membership_metrics(result.reconstruction.scores, members)["auc"]
-        yield record
+def outcomes(result: Record, truth: Record, row: str) -> dict[str, list[bool]]:
+    classes, layouts = result["classes"], result["layouts"]
+    held = classes.keys() & truth["shares"]
+    present, absent = ({n for n in classes if classes[n]["verdict"] == v} for v in ("present", "absent"))
+    found = {"Line width within 20%": [bool(layouts) and abs(layouts["line_width"] / truth["line_width"] - 1) <= 0.2]}
+    if not held:
+        return {"An unlisted library: some class is `present`": [bool(present)]} | found
+    intervals = {name: classes[name]["interval"] for name in held}
+    return {
+        "One class: it is `present`" if row.startswith("single") else "Two, 70:30: both are `present`": [
+            held <= present
+        ],
+        "A wrong class is `present`": [bool(present - held)],
+        "A held class is `absent`": [bool(held & absent)],
+        "A class that is not held is `absent`": [name in absent for name in classes.keys() - held],
+        "A held class's 90% interval holds its share": [
+            low <= truth["shares"][name] <= high for name, (low, high) in intervals.items()
+        ],
+    } | found
 
 
-def single_cells(world: World, classes: dict, indices: range) -> Iterator[Record]:
-    """Each client keeps its images for all rounds. As `Observer.attack` pools them, but scored after each number."""
-    large = [name for name, masks in classes.items() if len(masks) >= 2 * IMAGES]
-    for index in indices:
-        label, generator = large[index % len(large)], stream(world.setting.seed, "study", "cells", index)
-        cells = classes[label].shuffled(world.setting.seed, "candidates")[: 2 * IMAGES]
-        priors = {name: masks for name, masks in classes.items() if name.split()[0] == label.split()[0]}
-        held = cells[generator.permutation(len(cells))[:IMAGES].tolist()]
-        client = world.client(held.pixels, Imaging(), generator)
-        updates = [world.update(client, Training(), generator, -back) for back in range(1, len(world.states) + 1)]
-        unmixer = Unmixer(world.task, updates[0], priors | {label: cells}, Attack(), 0, world.device)
-        fitted, _ = unmixer.fit(updates[0])
-        weights = np.stack([cell_weights(unmixer, update, label, fitted) for update in updates])
-        members = np.isin(unmixer.classes[unmixer.names.index(label)].fingerprints(), held.fingerprints())
-        yield {"class": label, "rounds": {n: cell_metrics(weights[:n].mean(0), members) for n in (1, 3, KEPT_ROUNDS)}}
-
-
-@dataclass(frozen=True)
-class Study:
-    priors: Path
-    libraries: list[str]
-    out: Path
-
-    def world(self, setting: Setting) -> tuple[World, dict]:
-        classes = read_classes(self.priors, self.libraries, setting.kind == "tiles")
-        world, path = World(setting, classes, choose_device(os.environ[_DEVICE])), self.out / f"{setting}.pt"
-        if path.exists():
-            world.states = torch.load(path, world.device, weights_only=True)
-        else:
-            world.train()
-            torch.save(world.states, partial := path.with_suffix(".partial"))
-            partial.replace(path)
-        return world, classes
-
-    def path(self, setting: Setting, row: str) -> Path:
-        return self.out / f"{setting} {row.replace(':', '-')}.json"
-
-    def done(self, setting: Setting, row: str) -> list[Record]:
-        return json.loads(path.read_bytes())["records"] if (path := self.path(setting, row)).exists() else []
-
-    def __call__(self, job: Job) -> str:
-        """A job that fails does not stop the others, and the next run tries it again."""
-        (setting, rows), start = job, time.monotonic()
-        try:
-            self.run(setting, rows)
-        except Exception:
-            return f"{setting} failed: {traceback.format_exc()}"
-        return f"{setting}: {', '.join(rows) or 'trained'} in {time.monotonic() - start:.0f} s on {os.environ[_DEVICE]}"
-
-    def run(self, setting: Setting, rows: dict[str, int]) -> None:
-        world, classes = self.world(setting)
-        hardware = machine(world.device)
-
-        @cache
-        def observers(names: tuple[str, ...]) -> Observer:
-            return Observer(world.task, {name: world.priors[name] for name in names}, Unmixing(), device=world.device)
-
-        for row, count in rows.items():
-            done = self.done(setting, row)
-            # Where few clients can be afforded, each federation starts at another library.
-            first = 2 * setting.seed * (row in ("imaging", "unlisted"))
-            indices = range(first + len(done), first + count)
-            special = {"nodes": nodes(world, indices), "single cells": single_cells(world, classes, indices)}
-            for record in special.get(row) or audited(world, row, indices, observers):
-                done.append({"row": row, "federation": str(setting), "norm": setting.norm} | record)
-                write_whole(self.path(setting, row), json.dumps({"machine": hardware, "records": done}).encode())
-
-
-def start_worker(devices: Any) -> None:
-    torch.set_num_threads(1)
-    os.environ[_DEVICE] = devices.get()
+def page_is_wrong(results: list[Record], truths: list[Record]) -> bool:
+    page = whole_run({Place(1, (client,)): result for client, result in enumerate(results)}, FALSE_ALARMS)
+    return any(set(row["present"]) - set(truth["shares"]) for row, truth in zip(page["clients"], truths, strict=True))
 
 
 @click.command(help=__doc__)
-@click.argument("priors", type=click.Path(path_type=Path))
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="Keeps the federations and each audit.")
-@click.option("--library", "libraries", multiple=True, default=["asap7", "nangate45", "sky130hd"])
-@click.option("--row", "only", multiple=True, help="Run only these rows.")
-@click.option("--seed", default=0, help="The first federation's.")
-@click.option("--federations", "count", default=3, help="Of each kind.")
-@click.option("--rounds", default=KEPT_ROUNDS, help="Of one epoch, before the fresh clients join.")
-@click.option("--clients", type=(str, int), multiple=True, metavar="ROW N", help="Another number for one row.")
-@click.option("--name", default="verdicts", help="Of the result file.")
-@click.option("--workers", default=1)
-@click.option("--device", "devices", multiple=True, default=["auto"], help="Workers take these by turns.")
-def main(
-    priors: Path, out: Path, libraries: list[str], only: list[str], seed: int, count: int, rounds: int,
-    clients: list[tuple[str, int]], name: str, workers: int, devices: list[str],
-) -> None:  # fmt: skip
-    out.mkdir(parents=True, exist_ok=True)
-    study, jobs = Study(priors, list(libraries), out), []
-    for kind, rows in JOBS:
-        for setting in (settings := federations(kind, seed, count, rounds)):
-            wanted = {
-                row: dict(clients).get(row, n) // len(settings) for row, n in rows.items() if row in (only or rows)
-            }
-            if missing := {row: n for row, n in wanted.items() if len(study.done(setting, row)) < n}:
-                jobs.append((setting, missing))
-    context = multiprocessing.get_context("spawn")
-    queue = context.SimpleQueue()
-    for index in range(workers):
-        queue.put(devices[index % len(devices)])
-    with context.Pool(workers, start_worker, [queue]) as pool:
-        for stage in ([(setting, {}) for setting in dict(jobs)], jobs):
-            for line in pool.imap_unordered(study, stage):
-                click.echo(line, err=True)
-    parts = [json.loads(path.read_bytes()) for path in sorted(out.glob("*.json"))]
-    summary = summarise([record for each in parts for record in each["records"]])
-    machines = list({json.dumps(each["machine"]): each["machine"] for each in parts}.values())
-    about = {"format": 1, "machines": machines, "libraries": libraries, "seed": seed}
-    write_whole(RESULTS / f"{name}.json", (json.dumps(about | summary, indent=1) + "\n").encode())
-    print_tables(summary)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=click.Path(path_type=Path), default="out/lab", help="Keeps the clients and each audit.")
+@click.option("--split", type=click.Choice(["tune", "report"]), default="report")
+@click.option("--world", "worlds", multiple=True, help="Only these federations.")
+@click.option("--quick", is_flag=True, help="One row of one federation, with few shadow rounds.")
+def main(data: Path, out: Path, split: str, worlds: list[str], quick: bool) -> None:
+    worlds = ["design0"] if quick else worlds
+    chosen = [*(f"--world={name}" for name in worlds), *["--row=single-sgd"] * quick]
+    subprocess.run([sys.executable, CODE / "make.py", data, "--out", out, "--split", split, *chosen], check=True)
+    counts: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for world in (out / split / name for name in worlds or sorted(path.name for path in (out / split).iterdir())):
+        is_real, kept = world.name.startswith("real"), out / "audits" / f"{split}{'-quick' * quick}" / world.name
+        for imaging, recipe in product([False] if is_real else [True, False], ["sgd"] if quick else ["sgd", "adamw"]):
+            if not (path := kept / f"{recipe}{'-imaging' * imaging}.json").exists():
+                write_whole(path, json_bytes(audit(data, world, recipe, imaging, kept, 8 if quick else None)))
+            found = json.loads(path.read_bytes())
+            observer = "Real pairs as priors" if is_real else "With `--imaging-from`" if imaging else "Without"
+            for row, results in found["alone"].items():
+                truths = list(json.loads((world / row / "truth.json").read_bytes()).values())
+                for result, truth in zip(results, truths, strict=True):
+                    for line, values in outcomes(result, truth, row).items():
+                        counts[line][observer] += values
+                if not row.startswith("unlisted"):
+                    wrong = page_is_wrong(found["together"][row], truths)
+                    counts["A page of 12 clients has a wrong class"][observer].append(wrong)
+    rows = [
+        {"The client": line} | {name: f"{sum(values)} of {len(values)}" for name, values in by_observer.items()}
+        for line, by_observer in counts.items()
+    ]
+    publish("verdicts", {"Verdicts in the outside lab": rows})
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 DATA holds cells/ (the libraries of layouts.py), designs/sky130/ and sem/SET/{images,masks}/. Each OUT/SPLIT/WORLD gets:
 
     world.json           all that the observer may know; its paths start at DATA, and its functions are in this folder
-    imaging/             eight pairs from the observer's material, in images/ and masks/
+    imaging/RECIPE/      32 pairs of the first class, from the instrument of the rows with that recipe
     before.safetensors   the federation's last checkpoint
     ROW/NN.safetensors   a fresh client's state after one round from that checkpoint
     ROW/truth.json       what each client held, for scoring only; it is written when the row is complete
@@ -27,24 +27,34 @@ import model as models
 import numpy as np
 import recipes
 import torch
+from families import Instrument, Sitting, instrument
 from files import write, write_json
-from microscope import Microscope
 from pieces import Kind, Lab
 from PIL import Image
 from safetensors.torch import load_file, save
-from worlds import HELD, ROWS, SIZE, SPLITS, World, seed, worlds
+from worlds import CLIENTS, HELD, RECIPES, ROWS, SIZE, SPLITS, World, seed, worlds
 
 # The federation's rounds are short, so their rate is high: layouts are then segmented well by the last one.
 ROUNDS, STEPS, RATE = 12, 25, 5e-3
-IMAGING_PAIRS, IMAGING_SIZE = 8, 128
+IMAGING_PAIRS = 32
+
+
+def instrument_of(lab: Lab, world: World, owner: str) -> Instrument:
+    return instrument(world.family, lab.data, np.random.default_rng(seed(world.split, world.name, "instrument", owner)))
+
+
+def line_width(masks: np.ndarray) -> float:
+    """Twice the shapes' area over the length of their outlines, in pixels."""
+    outline = (masks[..., 1:] != masks[..., :-1]).mean() + (masks[..., 1:, :] != masks[..., :-1, :]).mean()
+    return round(float(2 * masks.mean() / outline), 3)
 
 
 class Client:
-    """One lab with its own microscope and pieces."""
+    """One sitting at an instrument, and the pieces that it gave."""
 
-    def __init__(self, lab: Lab, world: World, shares: dict[Kind, float], *name: object) -> None:
+    def __init__(self, lab: Lab, world: World, used: Instrument, shares: dict[Kind, float], *name: object) -> None:
         rng = np.random.default_rng(seed(world.split, world.name, *name))
-        microscope, pairs, parts = Microscope.draw(rng), [], []
+        microscope, pairs, parts = Sitting.draw(used, rng), [], []
         for (kind, share), sources in zip(shares.items(), world.sources(list(shares), rng), strict=True):
             pairs += lab.cut(kind, sources, round(share * HELD), SIZE, microscope, rng)
             parts.append(
@@ -59,6 +69,7 @@ class Client:
         images, masks = (torch.from_numpy(np.stack(side)).float().unsqueeze(1) for side in zip(*pairs, strict=True))
         self.images, self.labels = images / 255, masks
         self.truth = {"shares": {kind.name: share for kind, share in shares.items()}, "parts": parts}
+        self.truth |= {"fill": round(float(masks.mean()), 3), "line_width": line_width(masks.numpy())}
 
 
 @torch.no_grad()
@@ -69,9 +80,10 @@ def dice(model: torch.nn.Module, client: Client) -> float:
 
 def federate(lab: Lab, world: World, folder: Path) -> None:
     """FedAvg, with a client for each class."""
-    clients = [Client(lab, world, {kind: 1.0}, "member", kind.name) for kind in world.classes]
+    owned = {kind: instrument_of(lab, world, kind.name) for kind in world.classes}
+    clients = [Client(lab, world, owned[kind], {kind: 1.0}, "member", kind.name) for kind in world.classes]
     torch.manual_seed(seed(world.split, world.name))
-    model = getattr(models, world.norm)()
+    model = getattr(models, world.model)()
     state = {key: value.clone() for key, value in model.state_dict().items()}
     for _ in range(ROUNDS):
         total = {key: torch.zeros_like(value) for key, value in state.items()}
@@ -82,20 +94,18 @@ def federate(lab: Lab, world: World, folder: Path) -> None:
                 total[key] += value
         state = {key: (value / len(clients)).to(value.dtype) for key, value in total.items()}
     model.load_state_dict(state)
-    scores = {kind.name: dice(model, Client(lab, world, {kind: 1.0}, "test", kind.name)) for kind in world.classes}
+    scores = {kind.name: dice(model, Client(lab, world, owned[kind], {kind: 1.0}, "test", kind.name)) for kind in owned}
     write_json(folder / "federation.json", {"dice": scores, "clients": [client.truth for client in clients]})
     write(folder / "before.safetensors", save(state))
     print(f"{world.split}/{world.name}: Dice {scores}", flush=True)
 
 
-def imaging(lab: Lab, world: World, folder: Path) -> None:
-    """Pairs of the classes by turns, from a microscope that no client has. In a real world they are real too."""
-    rng = np.random.default_rng(seed(world.split, world.name, "imaging"))
-    microscope = Microscope.draw(rng)
-    for index in range(IMAGING_PAIRS):
-        kind = world.classes[index % len(world.classes)]
-        pool = world.material(kind, observer=True)
-        ((image, mask),) = lab.cut(kind, [pool[index // 2 % len(pool)]], 1, IMAGING_SIZE, microscope, rng)
+def imaging(lab: Lab, world: World, recipe: str, folder: Path) -> None:
+    """The lab's own pairs. They are all of one class, which three clients in four do not hold."""
+    rng, kind = np.random.default_rng(seed(world.split, world.name, "imaging", recipe)), world.classes[0]
+    sitting = Sitting.draw(instrument_of(lab, world, recipe), rng)
+    pairs = lab.cut(kind, world.material(kind, observer=True)[:1], IMAGING_PAIRS, SIZE, sitting, rng)
+    for index, (image, mask) in enumerate(pairs):
         for side, pixels in (("images", image), ("masks", mask.astype(np.uint8) * 255)):
             content = io.BytesIO()
             Image.fromarray(pixels).save(content, "PNG")
@@ -103,11 +113,12 @@ def imaging(lab: Lab, world: World, folder: Path) -> None:
 
 
 def train_row(lab: Lab, world: World, row: str, folder: Path) -> None:
-    (recipe, count), start = ROWS[row], time.perf_counter()
-    model, before, truth = getattr(models, world.norm)(), load_file(folder / "before.safetensors"), {}
-    for index in range(count):
+    recipe, start = ROWS[row], time.perf_counter()
+    used = instrument_of(lab, world, recipe)
+    model, before, truth = getattr(models, world.model)(), load_file(folder / "before.safetensors"), {}
+    for index in range(CLIENTS):
         client, path = (
-            Client(lab, world, world.shares(row, index), row, index),
+            Client(lab, world, used, world.shares(row, index), row, index),
             folder / row / f"{index:02}.safetensors",
         )
         truth[path.stem] = client.truth
@@ -117,7 +128,7 @@ def train_row(lab: Lab, world: World, row: str, folder: Path) -> None:
             getattr(recipes, recipe)(model, client.images, client.labels)
             write(path, save(model.state_dict()))
     write_json(folder / row / "truth.json", truth)
-    print(f"{world.split}/{world.name}/{row}: {count} clients in {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"{world.split}/{world.name}/{row}: {CLIENTS} clients in {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def main() -> None:
@@ -142,7 +153,8 @@ def main() -> None:
     for world, row in jobs:
         folder = args.out / world.split / world.name
         if not (folder / "before.safetensors").exists():
-            imaging(lab, world, folder / "imaging")
+            for recipe in RECIPES.values() if world.classes[0].layer else ():
+                imaging(lab, world, recipe, folder / "imaging" / recipe)
             write_json(folder / "world.json", public[world.name])
             federate(lab, world, folder)
         if not (folder / row / "truth.json").exists():

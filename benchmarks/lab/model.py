@@ -4,8 +4,9 @@ This file imports none of its neighbours, so that an observer can load it by its
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
-from torch import Tensor, nn
+from torch import Tensor, cat, nn
 from torch.nn import functional
 
 Norm = Callable[[int], nn.Module]
@@ -51,6 +52,36 @@ def batch() -> nn.Module:
 def group() -> nn.Module:
     """The segmenter with GroupNorm."""
     return Segmenter(lambda channels: nn.GroupNorm(2, channels))
+
+
+class UNet(nn.Module):
+    """The second segmenter: it pools, doubles by transposed convolutions, concatenates, and has leaky ReLUs."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__()
+
+        def block(*widths: int) -> nn.Sequential:
+            layers = [(convolution(*pair, norm), nn.LeakyReLU(0.1)) for pair in pairwise(widths)]
+            return nn.Sequential(*(layer for pair in layers for layer in pair))
+
+        self.full, self.half_size, self.quarter = block(1, 8, 8), block(8, 16), block(16, 32, 32)
+        self.up2, self.join2 = nn.ConvTranspose2d(32, 16, 2, 2), block(32, 16)
+        self.up1, self.join1 = nn.ConvTranspose2d(16, 8, 2, 2), block(16, 8)
+        self.head = nn.Conv2d(8, 1, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        full = self.full(images)
+        half = self.half_size(functional.max_pool2d(full, 2))
+        half = self.join2(cat([half, self.up2(self.quarter(functional.max_pool2d(half, 2)))], 1))
+        return self.head(self.join1(cat([full, self.up1(half)], 1)))
+
+
+def unet_batch() -> nn.Module:
+    return UNet(nn.BatchNorm2d)
+
+
+def unet_group() -> nn.Module:
+    return UNet(lambda channels: nn.GroupNorm(2, channels))
 
 
 def classifier(norm: Norm) -> nn.Module:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import layouts
 import numpy as np
-from microscope import MARGIN, Microscope, shrink
+from families import Instrument
+from microscope import MARGIN, shrink
 from PIL import Image
 
 LEAST = 0.03  # A window of layout with a smaller share of shapes, or of space, shows nothing and is skipped.
@@ -44,7 +45,7 @@ class Lab:
         self.data, self.layouts = data, layouts.Layouts(data, cache, seed)
 
     def cut(
-        self, kind: Kind, sources: list[str], count: int, size: int, microscope: Microscope, rng: np.random.Generator
+        self, kind: Kind, sources: list[str], count: int, size: int, microscope: Instrument, rng: np.random.Generator
     ) -> list[Pair]:
         """`count` pieces, spread evenly over the sources. Real micrographs have no use for the microscope."""
         pairs: list[Pair] = []
@@ -60,7 +61,7 @@ class Lab:
         return pairs
 
     def imaged(
-        self, library: str, source: str, layer: str, size: int, microscope: Microscope, rng: np.random.Generator
+        self, library: str, source: str, layer: str, size: int, microscope: Instrument, rng: np.random.Generator
     ) -> Iterator[Pair]:
         """The mask is the layout as drawn, without the rough and rounded outlines of the picture."""
         top, neighbour = (self.layouts.bitmap(library, source, name) for name in (layer, layouts.NEIGHBOUR[layer]))

@@ -96,11 +96,3 @@ def adamw(model: nn.Module, images: Tensor, labels: Tensor, steps: int, rate: fl
 
 def adamw100(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     adamw(model, images, labels, 100)
-
-
-def adamw300(model: nn.Module, images: Tensor, labels: Tensor) -> None:
-    adamw(model, images, labels, 300)
-
-
-def adamw1000(model: nn.Module, images: Tensor, labels: Tensor) -> None:
-    adamw(model, images, labels, 1000)

@@ -17,17 +17,10 @@ SPLITS = ("tune", "report")
 SETS = ("axons", "coating", "superalloy")
 SECOND = {"tune": "nangate45", "report": "asap7"}  # The library that is listed beside sky130hd.
 UNLISTED = {"tune": "asap7", "report": "nangate45"}
-# Each row's function in recipes.py, and its number of clients.
-ROWS = {
-    "sgd": ("short_sgd", 12),
-    "adamw100": ("adamw100", 12),
-    "mixed": ("adamw100", 12),
-    "unlisted": ("adamw100", 12),
-    "unlisted-sgd": ("short_sgd", 12),
-    "twin": ("adamw100", 4),
-    "adamw300": ("adamw300", 12),
-    "adamw1000": ("adamw1000", 12),
-}
+CLIENTS = 12  # In a row.
+RECIPES = {"sgd": "short_sgd", "adamw": "adamw100"}
+# What a row's clients hold, and their function in recipes.py. Those of one function share an instrument.
+ROWS = {f"{held}-{name}": recipe for name, recipe in RECIPES.items() for held in ("single", "mixed", "unlisted")}
 
 
 def seed(*names: object) -> int:
@@ -40,7 +33,8 @@ class World:
     data: Path
     split: str
     name: str
-    norm: str
+    model: str
+    family: str
     classes: tuple[Kind, ...]
     rows: tuple[str, ...]
 
@@ -71,11 +65,10 @@ class World:
     def shares(self, row: str, client: int) -> dict[Kind, float]:
         """What a fresh client holds. The 12 clients of `mixed` are the 12 ordered pairs of four classes."""
         count = len(self.classes)
-        if row == "mixed":
+        if row.startswith("mixed"):
             return {self.classes[client % count]: 0.7, self.classes[(client + 1 + client // count) % count]: 0.3}
-        if row in ("unlisted", "unlisted-sgd", "twin"):
-            library = "sky130hdll" if row == "twin" else UNLISTED[self.split]
-            return {Kind(library, ("metal", "diffusion")[client % 2]): 1.0}
+        if row.startswith("unlisted"):
+            return {Kind(UNLISTED[self.split], ("metal", "diffusion")[client % 2]): 1.0}
         return {self.classes[client % count]: 1.0}
 
     def priors(self, kind: Kind) -> dict[str, object]:
@@ -96,8 +89,8 @@ class World:
     def public(self) -> dict[str, object]:
         """All that the observer may know."""
         return {
-            "model": f"model.py:{self.norm}",
-            "recipes": {row: f"recipes.py:{ROWS[row][0]}" for row in self.rows},
+            "model": f"model.py:{self.model}",
+            "recipes": {row: f"recipes.py:{ROWS[row]}" for row in self.rows},
             "size": SIZE,
             "client_size": HELD,
             "classes": {kind.name: self.priors(kind) for kind in self.classes},
@@ -105,14 +98,21 @@ class World:
 
 
 def worlds(data: Path, split: str) -> list[World]:
-    report, norms = split == "report", ("batch", "group")
+    """Two of real micrographs, and four of designs: each model with each normalisation."""
     layers = tuple(Kind("sky130hd", layer) for layer in ("metal", "diffusion", "poly", "met1"))
     nodes = (*layers[:2], Kind(SECOND[split], "metal"), Kind(SECOND[split], "diffusion"))
-    found = [
-        World(data, split, f"real{index}", norms[index % 2], tuple(map(Kind, SETS)), ("sgd", "adamw100"))
-        for index in range(4 if report else 2)
+    singles = tuple(row for row in ROWS if row.startswith("single"))
+    real = [
+        World(data, split, f"real{index}", model, "secondary", tuple(map(Kind, SETS)), singles)
+        for index, model in enumerate(("batch", "group"))
     ]
-    for index in range(6 if report else 4):
-        rows = tuple(row for row in ROWS if row != "adamw1000" or (report and index == 1)) if index < 4 else ("sgd",)
-        found.append(World(data, split, f"design{index}", norms[index % 2], nodes if index in (2, 3) else layers, rows))
-    return found
+    plans = [
+        ("batch", "secondary", layers),
+        ("unet_group", "backscatter", layers),
+        ("unet_batch", "backscatter", nodes),
+        ("group", "secondary", nodes),
+    ]
+    return real + [
+        World(data, split, f"design{index}", model, family if split == "tune" else "micrograph", classes, tuple(ROWS))
+        for index, (model, family, classes) in enumerate(plans)
+    ]

@@ -28,6 +28,7 @@ from ..core.update import Update, listing
 from ..data.candidates import Priors, highest_label, rendered_twins, require_priors
 from ..data.datasets import Items
 from ..data.images.files import size_text
+from ..data.traits import Layouts, set_traits
 from ..defences import parse_defence
 from ..models.checking import check_ignored, check_parts, check_segmenter
 from ..models.recipe_check import check_recipe
@@ -40,6 +41,7 @@ from .result import Result
 from .verdicts import MIXED_KINDS
 
 _PRIORS_TO_LOOK_AT = 16
+_DESCRIBED = 256  # The most masks of a class from which its layouts' figures are taken.
 
 
 def require(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
@@ -118,6 +120,13 @@ class Observer:
         self._imaging = (
             fit_imaging(Path(unmixing.imaging_from), task.image_shape[1:]) if unmixing.imaging_from else None
         )
+        self._prior_layouts = {
+            name: Layouts.from_traits(set_traits(examples.pixels[:: 1 + len(examples) // _DESCRIBED])).described(
+                None if examples.was_resized else examples.nm_per_pixel
+            )
+            for name, examples in priors.items()
+            if examples.pixels.ndim > 1
+        }
         self._latest: Replayer | None = None
 
     def _check_for_masks(self) -> list[str]:
@@ -160,7 +169,7 @@ class Observer:
                 self._latest = None
                 gc.collect()  # Its caches and hooks refer back to it, and it may hold hundreds of megabytes.
             unmixer = Unmixer(self._task, update, self._priors, self._settings, self._seed, self._device)
-            self._latest = Replayer(unmixer, update, self._imaging.microscope if self._imaging else None, self._method)
+            self._latest = Replayer(unmixer, update, self._imaging.microscopes if self._imaging else (), self._method)
         return self._latest
 
     def _checked(self, name: str, update: Update) -> Update:
@@ -263,7 +272,7 @@ class Observer:
         kinds = {name: examples.kind for name, examples in self._priors.items()}
         result = Result(
             reconstruction, unmixed, cells, used, about, notes=notes, kinds=kinds, checkpoints=update.files,
-            imaging=imaging,
+            imaging=imaging, prior_layouts=self._prior_layouts,
         )  # fmt: skip
         require_finite(result.to_dict())
         return result

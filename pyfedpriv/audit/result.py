@@ -1,7 +1,7 @@
 """What an attack found, and `result.json`."""
 
 import datetime
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,8 @@ class Result:
     """What an audit found: its verdicts, and the evidence behind them.
 
     `held` and `held_masks` are the classes and the masks' fingerprints that the client really held, where they are
-    known. Only the metrics depend on them. `kinds` says what each class's priors were.
+    known. Only the metrics depend on them. `kinds` says what each class's priors were, and `prior_layouts` what
+    they are like.
     """
 
     reconstruction: Reconstruction | None
@@ -39,6 +40,7 @@ class Result:
     kinds: dict[str, str] = field(default_factory=dict)
     checkpoints: tuple[str, ...] = ()
     imaging: FittedImaging | None = None
+    prior_layouts: dict[str, dict[str, float | None]] = field(default_factory=dict)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
 
     def beside(self, held: list[Held] | None, priors: Priors) -> "Result":
@@ -79,6 +81,17 @@ class Result:
         return {name: estimate.share for name, estimate in self.unmixed.estimates.items()} if self.unmixed else {}
 
     @property
+    def layouts(self) -> dict[str, float | None] | None:
+        """The `fill`, `line_width` and `pitch` of the client's masks, listed or not. Only shadow rounds give them.
+
+        Lengths are in pixels, and also in nanometres if all priors record one scale.
+        """
+        if not (self.unmixed and self.unmixed.layouts) or objection(self.unmixed):
+            return None
+        scales = {layouts["nm_per_pixel"] for layouts in self.prior_layouts.values()}
+        return self.unmixed.layouts.described(scales.pop() if len(scales) == 1 else None)
+
+    @property
     def scores(self) -> dict[str, np.ndarray]:
         """The Dice score of each prior, by class. Empty without an inversion."""
         inverted = self.reconstruction
@@ -109,6 +122,7 @@ class Result:
             "like_its_cover": self.summary == NONE_STANDS_OUT,
             "warnings": [ONE_LIBRARY] * (not self._has_real_images) + self.notes,
             "classes": {name: self._class(name) for name in self.verdicts},
+            "layouts": self.layouts,
             "unmixing": self._unmixing(),
             "threshold": inverted and float(inverted.scores.mean()),
             "metrics": self.metrics,
@@ -144,6 +158,7 @@ class Result:
             "absent_below": estimate and estimate.absent_below,
             "absent_means": estimate and estimate.absent_means,
             "priors": self.kinds.get(name),
+            "layouts": self.prior_layouts.get(name),
             "resemblance": inverted and inverted.resemblance[name],
         }
 
@@ -169,7 +184,7 @@ class Result:
             "rounds": unmixed.rounds,
             "replays": unmixed.replays,
             "guessed_recipe": unmixed.recipe,
-            "microscope": self.imaging and asdict(self.imaging.microscope),
+            "imaging_explained": self.imaging and self.imaging.explained,
         }
 
     def _single_cells(self) -> dict[str, Any] | None:

@@ -48,9 +48,8 @@ def decide(scores: dict[str, np.ndarray], resemblance: dict[str, float], tried: 
 
 
 def _mostly_other(evidence: Unmixed) -> bool:
-    """Whether too much looks like the decoys. Replays give them a part of any real client, so there they must lead."""
-    top = max(estimate.share for estimate in evidence.calibrated.estimates)
-    return evidence.calibrated.other > max(MOST_OTHER, top if evidence.replays else 0)
+    """Whether too much of a gradient looks like the decoys. Shadow rounds have a calibrated test in place of this."""
+    return not evidence.replays and evidence.calibrated.other > MOST_OTHER
 
 
 def objection(evidence: Unmixed) -> str | None:
@@ -122,17 +121,17 @@ def judge(evidence: Unmixed) -> Verdicts:
             classes, f"The update points to {_joined(present)}: the closest of these classes, and a good fit."
         )
     top, layer = estimates[ranked[0]], _layer({name: e.share for name, e in estimates.items()})
-    if present:
+    is_unlisted = not evidence.calibrated.listed and bool(present or evidence.replays)
+    if is_unlisted:
         classes = dict.fromkeys(estimates, "undecided")
-        doubt = "not clearly" if evidence.replays else "not"  # Replays tell unlisted classes apart far less well.
-        reason = f"closest to {ranked[0]}, but {doubt} {ranked[0]}, as the update borrows from other classes"
+        reason = f"this is not a listed class. The update is closest to {ranked[0]}, but does not fit it"
     else:
         reason = (
             f"the largest share is {top.share:.2f}, for {ranked[0]}, and an update without that class could show up "
             f"to {min(top.present_above, 1):.2f}"
         )
     summary = f"Undecided: {reason}." + (f" The layer is {layer}." if layer else "")
-    return Verdicts(classes, summary, ranked[0] if present else None, layer)
+    return Verdicts(classes, summary, ranked[0] if is_unlisted else None, layer)
 
 
 def _could_stand_out(estimate: Estimate, replays: int) -> bool:
@@ -172,7 +171,7 @@ def next_step(evidence: Unmixed | None, verdicts: Verdicts, *, recipe: bool, rea
         return "Check which checkpoint is the earlier one, and give that as --before."
     if evidence.rounds == 1 and parse_defence(evidence.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
-    if (verdicts.nearest and not evidence.replays) or _mostly_other(evidence):
+    if (verdicts.nearest and (imaging or real or not evidence.replays)) or _mostly_other(evidence):
         return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."
     if not recipe:
         return "Give the clients' training function as --train FILE.py:FUNCTION, so that the audit can replay it."

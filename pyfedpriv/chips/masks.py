@@ -1,6 +1,7 @@
 """Folders of masks: the priors, and what clients hold."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -14,7 +15,7 @@ from ..data.images.decoding import image_shape
 from ..data.images.files import image_files, require_one_size, require_room, subfolders
 from ..data.images.hints import read_hints
 from ..data.images.legends import folder_legend
-from ..data.images.mask_files import mask_bytes
+from ..data.images.mask_files import mask_bytes, recorded_scale
 from ..data.images.mask_values import stored_mask
 from ..data.images.pairing import holds_pairs
 from ..data.images.pairs import read_pairs
@@ -44,9 +45,13 @@ def _read(folder: Path, paths: list[Path]) -> Candidates:
         np.stack(list(masks.values())),
         folder / tiles.FILE,
     )
+    scale = None
+    with suppress(ValueError):  # Stretched cells record "none".
+        scale = float(recorded_scale(paths[0]) or "")
+    scale = scale if scale and 0 < scale < math.inf else None
     if cells.exists():
-        return Tiles(names, pixels, tiles.read_cells(cells))
-    return Masks(names, pixels, numbered=legend.numbered)
+        return Tiles(names, pixels, tiles.read_cells(cells), nm_per_pixel=scale)
+    return Masks(names, pixels, numbered=legend.numbered, nm_per_pixel=scale)
 
 
 def read_masks(folder: Path) -> Candidates:

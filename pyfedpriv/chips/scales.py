@@ -21,7 +21,7 @@ def cut_masks(masks: Candidates, shape: tuple[int, ...], source: str) -> Candida
     names = tuple(f"{name}#{place}" for name in masks.names for place in range(count))
     if not (filled := np.flatnonzero((pixels > 0).any((1, 2))).tolist()):
         raise InputError(f"{source} are blank once they are cut to {size_text(shape)} pixels. Give another size.")
-    return Masks(names, pixels, numbered=masks.numbered)[filled]
+    return Masks(names, pixels, numbered=masks.numbered, nm_per_pixel=masks.nm_per_pixel)[filled]
 
 
 def cut_priors(priors: Priors, shape: tuple[int, ...]) -> Priors:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # Drawing masks needs no torch.
     from torch import Tensor
 
 _PIECE = re.compile(r"(.+?)(?:#[-\d_]+)+")  # A piece is named after its source, as in 07#12.
-_LEANINGS = (5, 2.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
+_LEANINGS = (3, 1.5)  # Of the log odds of the busiest and of the fullest mask. Designs differ about this much.
 
 
 class Batch(NamedTuple):
@@ -77,6 +77,8 @@ class Candidates:
     """The grey or colour that each label had in the files, if the labels were numbered as they were read."""
     was_resized: bool = dataclasses.field(default=False, kw_only=True)
     """Whether they are no longer at the scale of their files."""
+    nm_per_pixel: float | None = dataclasses.field(default=None, kw_only=True)
+    """The scale that their files record, if any."""
     kind: ClassVar[str]
     real: ClassVar[bool] = False  # Whether the images come from a microscope.
     axes: ClassVar[tuple[str, ...]] = ("noise", "blur", "brightness", "contrast")  # The conditions that matter.

@@ -1,20 +1,25 @@
 """Where shadow clients come from. All but their class varies between them, so that a method learns only that."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import combinations, count, cycle, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .candidates import Batch
 
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill 0..1 as evenly as any can.
+
 
 class Mixture(NamedTuple):
-    """A client to draw: each class's share of its samples, with the decoys last, and the fold that they are from."""
+    """A client to draw: each class's share of its samples, with the strangers last, and the fold that they are from.
+
+    `turn` counts the earlier times that the folds have gone round.
+    """
 
     shares: np.ndarray
     fold: int
-    cycle: int
+    turn: int
 
     def counts(self, size: int) -> np.ndarray:
         """Each class's number of samples, in a client of that size."""
@@ -22,17 +27,25 @@ class Mixture(NamedTuple):
 
 
 def mixtures(classes: int, folds: int) -> Iterator[Mixture]:
-    """Clients without end. Each cycle has one for each class, and then by turns one of decoys or of two classes."""
-    pure = np.eye(classes + 1)
-    for cycle in count():
-        yield from (Mixture(pure[index], cycle % folds, cycle) for index in range(classes))
-        turn = cycle // 2
-        first, second = turn % classes, (turn + 1 + turn // classes % (classes - 1)) % classes
-        yield Mixture(0.7 * pure[first] + 0.3 * pure[second] if cycle % 2 else pure[-1], turn % folds, cycle)
+    """Clients without end, in cycles of one more than there are classes. Each fold gets two cycles at a time.
+
+    The first has a client of each class, and one of strangers. The second has clients of two classes, whose
+    proportions spread evenly over time, and one or two more of strangers.
+    """
+    pure, pairs = np.eye(classes + 1), cycle(combinations(range(classes), 2))
+    proportions = (0.1 + 0.8 * (number * _GOLDEN % 1) for number in count(1))
+    for number in count():
+        turn, fold = divmod(number, folds)
+        mixed = [
+            proportion * pure[first] + (1 - proportion) * pure[second]
+            for (first, second), proportion in islice(zip(pairs, proportions, strict=False), classes - (classes > 3))
+        ]
+        for shares in [*pure, *mixed, *[pure[-1]] * (classes + 1 - len(mixed))]:
+            yield Mixture(shares, fold, turn)
 
 
 class Population(Protocol):
-    """Draws clients of `size` samples. Decoys are samples that belong to no class."""
+    """Draws clients of `size` samples. Strangers are samples that belong to no class."""
 
     size: int
 

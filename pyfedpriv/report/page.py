@@ -8,11 +8,10 @@ import numpy as np
 from ..audit.result import Result
 from ..audit.verdicts import MEANINGS
 from .templates import data_uri, render
-from .wording import headline, is_ranked, meaning, subject
+from .wording import headline, is_ranked, layouts_table, meaning, subject
 
 _EXAMPLES = 4
 _CELLS = 20
-_EVIDENCE = {"weights": "The weights", "statistics": "BatchNorm's running statistics", "replays": "The replayed rounds"}
 
 
 def _picture(pixels: np.ndarray, stretched: bool = True) -> str:
@@ -61,7 +60,7 @@ def page(result: Result, figures: dict[str, bytes], command: str | None, *, priv
         headline=headline(data),
         meaning=meaning(data),
         subject=subject(data),
-        evidence=_EVIDENCE,
+        layouts=layouts_table(data),
         imaging=[[_picture(image, stretched=False) for image in pair] for pair in pairs],
         fitted_imaging=bool(result.imaging),
         private=private,

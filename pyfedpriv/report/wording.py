@@ -27,6 +27,8 @@ def headline(result: dict[str, Any]) -> str:
         return "No class stands out: this update looks like the public mixture of its cover"
     if result["layer"]:
         return f"This update gives away the layer, {result['layer']}, but the audit could not name the class"
+    if result["nearest"] and result["layouts"]:
+        return "This update is of no listed class, but it gives away what its layouts are like"
     return "The audit could not tell what this update was trained on"
 
 
@@ -54,3 +56,21 @@ def meaning(result: dict[str, Any]) -> str:
         "This is no sign of safety. An observer with better examples, or more knowledge of the training, may well "
         "succeed. Treat the update as if it gave the class away."
     )
+
+
+def layouts_table(result: dict[str, Any]) -> list[list[str]]:
+    """A heading, and the figures of the update's layouts above each class's own. It is empty if there are none."""
+
+    def length(layouts: dict[str, Any], name: str) -> str:
+        return f"{layouts[name]:.1f} px" + (f" ({layouts[f'{name}_nm']:.0f} nm)" if layouts["nm_per_pixel"] else "")
+
+    if not result["layouts"]:
+        return []
+    rows = [
+        ("this update", result["layouts"]),
+        *((name, entry["layouts"]) for name, entry in result["classes"].items()),
+    ]
+    return [
+        ["layouts", "fill", "line width", "pitch"],
+        *([name, f"{row['fill']:.0%}", length(row, "line_width"), length(row, "pitch")] for name, row in rows),
+    ]

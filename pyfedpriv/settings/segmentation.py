@@ -128,7 +128,7 @@ class Unmixing(Settings):
     single_cells: str | None = setting(None, "Also ask which cells of this class the client held.", metavar="CLASS")
     replays: int | None = setting(
         None,
-        "Rounds to replay for each class: 0, or at least 8. Without it: 12 to 60, by their length.",
+        "Rounds to replay for each class: 0, or at least 8. Without it: 16 to 120, by their length.",
         low=0,
         high=1000,
         metavar="N",
@@ -137,7 +137,7 @@ class Unmixing(Settings):
         None, "Images that the client holds. Without it: 100.", low=_FEWEST_IMAGES, high=_MOST_IMAGES, metavar="N"
     )
     imaging_from: str | None = setting(
-        None, "Fit the simulated imaging to a few real pairs, in DIR/images and DIR/masks.", metavar="DIR"
+        None, "Learn the imaging from some of the lab's pairs, in DIR/images and DIR/masks.", metavar="DIR"
     )
 
     def __post_init__(self) -> None:

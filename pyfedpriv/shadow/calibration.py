@@ -1,52 +1,93 @@
-"""Shares with intervals and thresholds, from what the regression finds in shadow rounds that it was not given."""
+"""Shares with intervals and thresholds, from what the regression finds in shadow rounds that it was not given.
+
+Those rounds have other designs and another family of imaging than the ones that it learnt from, as a real client does.
+An update that lies further from the regression's rounds than they do has its errors stretched by that ratio.
+"""
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import stdtrit
 
-from .constants import INTERVAL, LEAD, LEAST_SHARE, MARGIN
+from .constants import INTERVAL, LEAST_PRESENT, LEAST_SHARE, LEAST_SHOWN
 from .estimates import NO_FIT, Calibrated, Estimate, absence
 from .solver import Ridge, Solution
 
 
-def _leads(shares: np.ndarray) -> np.ndarray:
-    """By how much the first listed class is ahead of the second."""
-    return np.diff(np.sort(shares[..., :-1])[..., -2:])[..., 0]
+def _summing_to_one(shares: np.ndarray) -> np.ndarray:
+    """Each row less that amount at which its positive entries sum to 1."""
+    excess = (-np.sort(-shares)).cumsum(1) - 1
+    return shares - (excess / np.arange(1, shares.shape[1] + 1)).max(1, keepdims=True)
 
 
-def _is_listed(ridge: Ridge, shares: np.ndarray) -> bool:
-    """Whether the first class stands out as a listed one does.
+class Calibrator:
+    """What the errors of one regression say of its findings in an update."""
 
-    Each class is left out in turn, and its replays then borrow from several others. The first must lead by more than
-    it does there.
-    """
-    left_out = np.concatenate([_leads(ridge.left_out(index).shares) for index in range(len(shares) - 1)])
-    return bool(_leads(shares) > np.clip(np.median(left_out), *LEAD))
+    def __init__(self, ridge: Ridge) -> None:
+        listed = ridge.contents.listed
+        self._known, self._folds = ridge.contents.shares[listed, :-1], ridge.contents.folds[listed]
+        self._validated = Solution(*(part[listed] for part in ridge.validated))
+        self._classes = self._known.shape[1]
+        # What is found of each whole class. A regression draws shares towards one another, and this undoes it.
+        self._expected = np.linalg.lstsq(self._known, np.hstack(self._validated[:2]))[0]
+        left, shown, right = np.linalg.svd(self._expected[:, : self._classes])
+        self._undone = (left / shown.clip(LEAST_SHOWN) @ right).T
+        self._found = self.shares(self._validated)
 
+    def shares(self, solution: Solution) -> np.ndarray:
+        """The listed classes' shares. Those below 0 are left so, since a threshold needs their spread."""
+        usual = self._validated.shares[:, :-1].mean(0)
+        return _summing_to_one((solution.shares[:, :-1] - usual) @ self._undone + self._known.mean(0))
 
-def calibrate(ridge: Ridge, solution: Solution, is_familiar: bool, false_alarms: float) -> Calibrated:
-    """The estimates for one update, from its `solution`. They fit only if it `is_familiar`: like some shadow rounds.
+    @property
+    def error(self) -> float:
+        """Of the shares that are found in the rounds that were left out."""
+        return float(np.std(self._found.clip(0) - self._known))
 
-    The further it lies from those, the more their errors are stretched.
-    """
-    known, validated, ((shares,), (distance,)) = ridge.shares, ridge.validated(), solution
-    shares = shares / max(1, shares.clip(0).sum())  # Rescale, so that the positive shares sum to at most 1.
-    listed, classes = known[:, -1] == 0, known.shape[1] - 1
-    ratio = float(distance / np.median(validated.distances[listed]))
-    stretch, strays = max(ratio, 1) ** 0.5, np.where(known == 0, validated.shares, np.nan)[listed, :-1]
-    # Each class has few replays, so its deviation is drawn halfway to that of all.
-    deviations = stretch * np.sqrt((np.nanvar(strays, 0) + np.nanvar(strays)) / 2)
-    thresholds = np.nanmean(strays, 0) + ndtri(1 - false_alarms / classes) * deviations
-    # An update that tells the regression nothing gets each class's mean share of the replays.
-    thresholds = np.maximum(thresholds, known.mean(0)[:-1]) + MARGIN
-    estimates = []
-    for index, share in enumerate(shares[:-1].clip(0, 1).tolist()):
-        without = stretch * strays[~np.isnan(strays[:, index]), index]
-        # The regression draws shares towards one another: a class that is the whole of a replay shows only this much.
-        shown = float(np.clip(validated.shares[known[:, index] == 1, index].mean() / stretch, 0.1, 1))
-        reach = ndtri((1 + INTERVAL) / 2) * deviations[index]
-        low, high = max(0.0, share - reach), min(1.0, (share + reach) / shown)
-        least = without + LEAST_SHARE * shown
-        moving = float(deviations[index]), float(known.mean(0)[index] + MARGIN)
-        estimates.append(Estimate(share, low, high, float(thresholds[index]), *absence(high), without, least, *moving))
-    ratios = {"replays": min(ratio, NO_FIT) if is_familiar else NO_FIT}
-    return Calibrated(estimates, float(shares[-1].clip(0, 1)), ratios, {"replays": 1.0}, _is_listed(ridge, shares))
+    def _ratio(self, solution: Solution) -> float:
+        return float(solution.distances[0] / np.median(self._validated.distances))
+
+    def _unexplained(self, solution: Solution) -> np.ndarray:
+        """The strangers' share and the traits, less what the listed shares lead one to expect."""
+        return (np.hstack(solution[:2]) - self.shares(solution).clip(0) @ self._expected)[:, self._classes :]
+
+    def _strangeness(self, solution: Solution, given: np.ndarray) -> np.ndarray:
+        """The Mahalanobis length of what is unexplained, among the `given` rounds. Its own classes' count most."""
+        usual, lengths = self._unexplained(self._validated)[given], []
+        weights = self._known[given] / self._known[given].sum(0).clip(1e-9) + 1 / len(usual)
+        covariances = np.einsum("nc,ni,nj->cij", weights / 2, usual, usual)
+        damping = np.diag(np.square(usual).mean(0) * (0.01 + (usual.shape[1] / len(usual)) ** 2) + 1e-12)
+        for rest, shares in zip(self._unexplained(solution), self.shares(solution).clip(0), strict=True):
+            lengths.append(np.sqrt(rest @ np.linalg.solve(np.tensordot(shares, covariances, 1) + damping, rest)))
+        return np.array(lengths)
+
+    def is_listed(self, solution: Solution, kept: float) -> bool:
+        """Whether an update leans no more to the strangers, and its traits fit its shares no worse, than the share
+        `kept` of the listed rounds.
+        """
+        folds = [self._folds == number for number in np.unique(self._folds)]
+        usual = [self._strangeness(Solution(*(part[fold] for part in self._validated)), ~fold) for fold in folds]
+        limit = np.quantile(np.concatenate(usual), kept) * max(self._ratio(solution), 1)
+        return bool(self._strangeness(solution, np.full(len(self._folds), True))[0] <= limit)
+
+    def __call__(self, solution: Solution, false_alarms: float, is_familiar: bool, is_listed: bool) -> Calibrated:
+        """The estimates for one update. They fit only if it `is_familiar`, which is like some shadow rounds."""
+        ratio = self._ratio(solution)
+        stretch, strays = max(ratio, 1), np.where(self._known == 0, self._found, np.nan)
+        errors = (self._found - self._known)[self._known > 0]
+        reach = stretch * stdtrit(len(errors), (1 + INTERVAL) / 2) * np.sqrt(np.square(errors).mean())
+        estimates = []
+        for index, share in enumerate(self.shares(solution)[0].clip(0).tolist()):
+            without = self._found[self._known[:, index] == 0, index]
+            # Each class has few rounds, so its deviation is drawn halfway to that of all.
+            deviation = float(stretch * np.sqrt((without.var() + np.nanvar(strays)) / 2))
+            above = without.mean() + stdtrit(2 * len(without), 1 - false_alarms / self._classes) * deviation
+            # Less of a class shows in an update that lies further off.
+            low, high = max(0.0, share - reach), min(1.0, stretch * share + reach)
+            without = without.mean() + stretch * (without - without.mean())
+            least = without + LEAST_SHARE * float(
+                self._found[self._known[:, index] == 1, index].mean() - without.mean()
+            )
+            above = max(float(above), LEAST_PRESENT)
+            estimates.append(Estimate(share, low, high, above, *absence(high), without, least, deviation))
+        other = float(self._unexplained(solution)[0, 0].clip(0, 1))
+        ratios = {"replays": min(ratio, NO_FIT) if is_familiar else NO_FIT}
+        return Calibrated(estimates, other, ratios, {"replays": 1.0}, is_listed)

@@ -11,10 +11,10 @@ from ..core.errors import InputError
 from ..core.plugins import blaming, load_function
 from ..core.seeds import global_streams
 from ..core.update import Update
-from .solver import Ridge, Solution
+from .solver import Contents, Ridge, Solution
 
 Shadow = tuple[Update, dict[str, float]]
-"""A shadow client's update, and each class's share of its samples. For a client of decoys, all shares are 0."""
+"""A shadow client's update, and each class's share of its samples. For a client of strangers, all shares are 0."""
 
 
 class Method:
@@ -49,18 +49,13 @@ def load_method(method: Method | str) -> Method:
 class FittedMethod:
     """A method, with a regression from its scores to shares. The scores of each fold come from a fit on the others.
 
-    `shares` has a row for each of the `updates`, with a column for each of the `classes` and a last for the decoys.
+    `contents` has a row for each of the `updates`, whose shares are in the order of the `classes`.
     """
 
     def __init__(
-        self,
-        method: Method,
-        updates: list[Update],
-        shares: np.ndarray,
-        folds: np.ndarray,
-        classes: list[str],
-        seed: int,
+        self, method: Method, updates: list[Update], contents: Contents, classes: list[str], seed: int
     ) -> None:
+        shares, _, folds = contents
         self._template, self._classes, self._seed = method, classes, seed
         self._title = f"The method {type(method).__name__}"
         shadows = [
@@ -73,8 +68,8 @@ class FittedMethod:
             scores[folds == fold] = [self._score(fitted, updates[index]) for index in np.flatnonzero(folds == fold)]
         self._method = self._fit(shadows)
         self._origin = scores.mean(0)
-        self._unit = scores.std(0).clip(1e-300) * len(classes) ** 0.5
-        self.ridge = Ridge(self._rows(scores), shares, folds)
+        self._unit = scores.std(0).clip(1e-300)
+        self.ridge = Ridge(self._rows(scores), contents)
 
     def _fit(self, shadows: list[Shadow]) -> Method:
         with blaming(f"{self._title} fails in fit"), global_streams(self._seed, "method"):

@@ -13,10 +13,10 @@ from .constants import (
     LEAST_DEVIATION,
     LEAST_SIGNAL,
     NEIGHBOURS,
-    STATISTICS_WEIGHT,
+    WHITENED_COVARIANCES,
 )
 from .features import Effects, Whitening, directions, log_covariances
-from .solver import Ridge, Solution
+from .solver import Contents, Ridge, Solution
 
 
 def _relevance(scaled: Tensor, fit: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
@@ -27,33 +27,36 @@ def _relevance(scaled: Tensor, fit: Tensor, shapes: list[tuple[int, ...]]) -> Te
 
 
 class Regression:
-    """Finds shares in updates from the features of `shadows` whose `shares` are known.
+    """Finds shares and traits in updates, from the features of `shadows` whose `contents` are known.
 
     The layers, of these `shapes`, are whitened, and each entry is then divided by how much it varies within a class.
     So what the imaging and chance move counts little. A layer counts the more, the better it tells the classes apart.
 
-    With each layer's number of `inputs`, it reads their `log_covariances` too, as a classifier needs. On GTSRB's
-    tuning split, with no normalisation, that finds 39 of 40 clients' class. The layers alone find 6, and 3 wrong ones.
+    It reads the layers' `log_covariances` too, for which it needs their numbers of `inputs`. For a `classifier` they
+    are taken before the whitening, and count most. On GTSRB's tuning split, with no normalisation, that finds 39 of 40
+    clients' class. The layers alone find 6, and 3 wrong ones.
     """
 
     def __init__(
         self,
         shadows: Effects,
-        shares: np.ndarray,
-        folds: np.ndarray,
+        contents: Contents,
         shapes: list[tuple[int, ...]],
-        inputs: list[int] | None = None,
+        inputs: list[int],
+        classifier: bool = False,
     ) -> None:
         self.shadows = shadows
         self._shapes = shapes
         self._inputs = inputs
-        known, weights = torch.from_numpy(shares).to(shadows.weights), directions(shadows.weights, shapes)
+        self._classifier = classifier
+        known, weights = torch.from_numpy(contents.shares).to(shadows.weights), directions(shadows.weights, shapes)
         fit = known @ torch.linalg.pinv(known)
         self._whitening = Whitening(weights - fit @ weights, shapes)
         self._origins: list[Tensor] = []
         self._units: list[Tensor] = []
         self._with_statistics = bool((shadows.statistics != shadows.statistics[0]).any())  # A recipe may freeze them.
-        for kind, part in self._parts(shadows).items():
+        parts = self._parts(shadows)
+        for kind, part in parts.items():
             deviation, centred = (part - fit @ part).std(0), part - part.mean(0)
             deviation = deviation + LEAST_DEVIATION * deviation[deviation > 0].median().nan_to_num(1)
             if kind == "covariances":  # Each entry counts by how far the classes lie apart in it.
@@ -62,35 +65,36 @@ class Regression:
                 deviation = deviation / _relevance(centred / deviation, fit, shapes)
             self._origins.append(part.mean(0))
             length = (centred / deviation).square().sum(1).mean().sqrt().clamp_min(1e-30)
-            weight = {"layers": LAYERS_BESIDE_COVARIANCES if inputs else 1, "statistics": STATISTICS_WEIGHT}.get(
-                kind, 1
-            )
-            self._units.append(deviation * length / weight)
-        self.ridge = Ridge(self._features(shadows), shares, folds)
-        self._directions = functional.normalize(self._whitened(shadows.weights))
+            weights_of = {"layers": LAYERS_BESIDE_COVARIANCES if classifier else 1, "whitened": WHITENED_COVARIANCES}
+            self._units.append(deviation * length / weights_of.get(kind, 1))
+        self.ridge = Ridge(self._features(parts), contents)
+        self._directions = functional.normalize(parts["layers"])
         cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
         self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
 
     def beside(self, other: "Regression") -> "Regression":
         """A regression on the shadows of both, in which all of the other's are one further class."""
         shadows = Effects(*map(torch.cat, zip(self.shadows, other.shadows, strict=True)))
-        shares = block_diag(self.ridge.shares, np.ones((len(other.ridge.shares), 1)))
-        return Regression(shadows, shares, np.concatenate([self.ridge.folds, other.ridge.folds]), self._shapes)
+        ours, theirs = self.ridge.contents, other.ridge.contents
+        shares = block_diag(ours.shares, np.ones((len(theirs.shares), 1)))
+        contents = Contents(shares, np.vstack([ours.traits, theirs.traits]), np.append(ours.folds, theirs.folds))
+        return Regression(shadows, contents, self._shapes, self._inputs, self._classifier)
 
     def _whitened(self, weights: Tensor) -> Tensor:
         return directions(self._whitening(directions(weights, self._shapes)), self._shapes)
 
     def _parts(self, effects: Effects) -> dict[str, Tensor]:
         parts = {"layers": self._whitened(effects.weights)}
-        if self._inputs:
+        parts["whitened"] = log_covariances(parts["layers"], self._shapes, self._inputs)
+        if self._classifier:
             parts["covariances"] = log_covariances(effects.weights, self._shapes, self._inputs)
         if self._with_statistics:
             parts["statistics"] = effects.statistics
         return parts
 
-    def _features(self, effects: Effects) -> Tensor:
-        parts = zip(self._parts(effects).values(), self._origins, self._units, strict=True)
-        return torch.cat([(part - origin) / units for part, origin, units in parts], 1)
+    def _features(self, parts: dict[str, Tensor]) -> Tensor:
+        scales = zip(parts.values(), self._origins, self._units, strict=True)
+        return torch.cat([(part - origin) / units for part, origin, units in scales], 1)
 
     def agreement(self, update: Effects, sign: int = 1) -> float:
         """The cosine of an update, or of its negative, with the nearest shadows, over the same for one of them."""
@@ -99,7 +103,7 @@ class Regression:
         return (float(cosines.topk(NEIGHBOURS).values.mean()) - chance) / max(self._usual_likeness, 1e-30)
 
     def is_familiar(self, update: Effects) -> bool:
-        return self.agreement(update) > (LEAST_CLASSIFIER_AGREEMENT if self._inputs else LEAST_AGREEMENT)
+        return self.agreement(update) > (LEAST_CLASSIFIER_AGREEMENT if self._classifier else LEAST_AGREEMENT)
 
     def solve(self, update: Effects) -> Solution:
-        return self.ridge(self._features(Effects(*(part[None] for part in update))))
+        return self.ridge(self._features(self._parts(Effects(*(part[None] for part in update)))))

@@ -1,7 +1,7 @@
 """The attack by shadow rounds, for the updates that start from one set of weights. They share all of those rounds."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
@@ -11,21 +11,22 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...chips.sem.conditions import Conditions
-from ...chips.sem.microscope import Microscope
+from ...chips.sem.learnt import LearntMicroscope
 from ...chips.sem.population import SemPopulation
 from ...core.errors import ComputationError
 from ...core.progress import Progress, silent
-from ...core.release import release
 from ...core.update import State, Update
 from ...data.datasets import DatasetPopulation, Items
 from ...data.population import Population
+from ...data.traits import Layouts
 from ...defences import parse_defence
-from ...shadow.calibration import calibrate
+from ...shadow.calibration import Calibrator
 from ...shadow.constants import (
     BATCH,
     BUDGET,
     CLIENT_SIZE,
     FEWEST_ROUNDS,
+    KEPT_LISTED,
     LONG,
     MOST_KEPT_BYTES,
     ROUNDS_BY_STEPS,
@@ -39,8 +40,8 @@ from ...shadow.recipes import StandardRecipe, guess, usual_recipes
 from ...shadow.regression import Regression
 from ...shadow.rounds import Simulator
 from ...shadow.runner import Runner
-from ...shadow.sets import ShadowSet
-from ...shadow.store import Store, code_digest, state_digest
+from ...shadow.sets import TRAITS, ShadowSet
+from ...shadow.solver import Contents
 from ..unmixing.constants import WORST_RATIO
 from ..unmixing.unmixer import Fitted, Unmixed, Unmixer
 from .under_cover import CoveredClients, against_the_mixture
@@ -51,10 +52,11 @@ def _passes(calibrated: Calibrated) -> bool:
 
 
 class _Fit(NamedTuple):
-    """Our regression on one shadow set, and the user's method if there is one."""
+    """Our regression on one shadow set, and the user's method if there is one, each with its calibrator."""
 
     regression: Regression
-    method: FittedMethod | None
+    calibrator: Calibrator
+    method: tuple[FittedMethod, Calibrator] | None
 
 
 class Replayer:
@@ -65,9 +67,9 @@ class Replayer:
     """
 
     def __init__(
-        self, unmixer: Unmixer, update: Update, microscope: Microscope | None = None, method: Method | None = None
+        self, unmixer: Unmixer, update: Update, learnt: Sequence[LearntMicroscope] = (), method: Method | None = None
     ) -> None:
-        self.unmixer, self._like, self._microscope, self.method = unmixer, update, microscope, method
+        self.unmixer, self._like, self._learnt, self.method = unmixer, update, learnt, method
         self._task, self._settings = unmixer.task, unmixer.settings.unmixing
         self._runner = Runner(Simulator(unmixer.task, update, unmixer.seed), unmixer.settings.inversion.memory)
         self._progress: Progress = silent
@@ -89,14 +91,7 @@ class Replayer:
         size, folds, seed = self._settings.client_size or CLIENT_SIZE, self.unmixer.folds, self.unmixer.seed
         if isinstance(folds[0][0], Items):
             return DatasetPopulation(folds, size, seed)
-        return SemPopulation(self._task, self._like, folds, size, self._microscope, seed, self._remembered)
-
-    def _remembered(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
-        """Choosing the microscopes takes as long as the rest of a repeated audit, so the choice is stored too."""
-        store = Store(release(), code_digest(self._task), state_digest(self._like.before), key)
-        if not (kept := store.read(0)):
-            store.write(0, kept := {"values": compute()})
-        return kept["values"]
+        return SemPopulation(self._task, self._like, folds, size, self._learnt, seed)
 
     @cached_property
     def _step_cost(self) -> int:
@@ -154,10 +149,11 @@ class Replayer:
         self._progress(stage, 0, cycle * FEWEST_ROUNDS)
         shadow_set = self._shadow_set(recipe, covered)
         total, rows, updates = cycle * self._cycles(max(shadow_set.steps, 1)), list[Effects](), list[Update]()
-        inputs = self._sketcher.inputs if self.unmixer.classes[0].pixels.ndim == 1 else None  # For class numbers.
-        for last in sorted({min(total, max(cycle * FEWEST_ROUNDS, total // 2)), total}):
+        is_classifier, traits = self.unmixer.classes[0].pixels.ndim == 1, list[np.ndarray]()
+        for last in sorted({min(total, max(cycle * FEWEST_ROUNDS, total // 4)), total}):
             for summary in shadow_set.rounds(len(rows), last):
                 rows.append(self._features(summary))
+                traits.append(summary[TRAITS].numpy())
                 updates += [self._as_update(summary)] if self.method else []
                 self._progress(stage, len(rows), total)
             kept = [number for number, row in enumerate(rows) if torch.cat(row).isfinite().all()]
@@ -167,23 +163,26 @@ class Replayer:
                 raise ComputationError("The training function diverges on the priors. Check that they suit the model.")
             features = Effects(*map(torch.stack, zip(*(rows[number] for number in kept), strict=True)))
             held = shadow_set.mixtures(len(rows))
-            shares, folds = np.stack([held[n].shares for n in kept]), np.array([held[n].fold for n in kept])
-            regression = Regression(features, shares, folds, self._sketcher.shapes, inputs)
-            if np.std((regression.ridge.validated().shares - shares)[shares[:, -1] == 0, :-1]) < SETTLED:
+            contents = Contents(
+                *map(np.array, zip(*((held[n].shares, traits[n], held[n].fold) for n in kept), strict=True))
+            )
+            regression = Regression(features, contents, self._sketcher.shapes, self._sketcher.inputs, is_classifier)
+            if (calibrator := Calibrator(regression.ridge)).error < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))
         if self.method is None:
-            return _Fit(regression, None)
-        updates = [updates[number] for number in kept]
-        return _Fit(
-            regression, FittedMethod(self.method, updates, shares, folds, self.unmixer.names, self.unmixer.seed)
-        )
+            return _Fit(regression, calibrator, None)
+        method = FittedMethod(self.method, [updates[n] for n in kept], contents, self.unmixer.names, self.unmixer.seed)
+        return _Fit(regression, calibrator, (method, Calibrator(method.ridge)))
 
     def _calibrated(self, fit: _Fit, update: Update, false_alarms: float) -> Calibrated:
-        """Whatever the method, it is our features that tell whether the update is like a shadow round at all."""
-        features, reader = self._sketch(update), fit.method or fit.regression
-        solution = fit.method.solve(update) if fit.method else fit.regression.solve(features)
-        return calibrate(reader.ridge, solution, fit.regression.is_familiar(features), false_alarms)
+        """Whatever the method, it is our features that tell whether the update is like a listed shadow round at all."""
+        ours = fit.regression.solve(features := self._sketch(update))
+        solution, calibrator = (fit.method[0].solve(update), fit.method[1]) if fit.method else (ours, fit.calibrator)
+        is_real = all(examples.real for examples in self.unmixer.classes)
+        kept = KEPT_LISTED["real" if is_real else "learnt" if self._learnt else "unknown"]
+        is_familiar, is_listed = fit.regression.is_familiar(features), fit.calibrator.is_listed(ours, kept)
+        return calibrator(solution, false_alarms, is_familiar, is_listed)
 
     def shares(self, update: Update) -> np.ndarray:
         """Each class's share by the task's own recipe, not cut off at 0 and 1, for ranking updates."""
@@ -230,9 +229,11 @@ class Replayer:
         uphill = not steps and backwards > max(UPHILL[0], UPHILL[1] * forwards)  # A counter would have shown a swap.
         if self._keep:
             calibrated = self._under_cover(calibrated, recipe, update)
+        (traits,) = regression.solve(seen).traits
         conditions = self._population.conditions if isinstance(self._population, SemPopulation) else Conditions()
         return Unmixed(
             self.unmixer.names, calibrated, Fitted(conditions, adam), steps,
             self.unmixer.distance(update), None, update.defence, uphill=uphill,
-            replays=len(regression.ridge.shares), recipe=str(recipe) if recipe else None, engine=self._runner.choice,
+            replays=len(regression.shadows.weights), recipe=str(recipe) if recipe else None,
+            engine=self._runner.choice, layouts=Layouts.from_traits(traits) if len(traits) else None,
         )  # fmt: skip

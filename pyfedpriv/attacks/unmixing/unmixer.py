@@ -13,6 +13,7 @@ from ...core.task import Task
 from ...core.update import Update
 from ...data.candidates import Priors, highest_label, rendered_twins
 from ...data.datasets import Items
+from ...data.traits import Layouts
 from ...defences import parse_defence
 from ...defences.payload import Payload
 from ...engine.race import Choice
@@ -41,7 +42,7 @@ class Unmixed:
 
     `distance` is how far the weights moved, over their length. `residual` is the part of the update that no mixture
     explains. An `uphill` update raises the loss. If the evidence is from `replays`, the `recipe` is the usual one
-    that was guessed, or None for the task's own.
+    that was guessed, or None for the task's own, and `layouts` are what the client's masks seem to be like.
     """
 
     classes: list[str]
@@ -56,6 +57,7 @@ class Unmixed:
     replays: int = 0
     recipe: str | None = None
     engine: Choice | None = None
+    layouts: Layouts | None = None
 
     @property
     def estimates(self) -> dict[str, Estimate]:

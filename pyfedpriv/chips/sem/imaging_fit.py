@@ -1,4 +1,4 @@
-"""Fitting the microscope to a folder of real pairs."""
+"""Learning the microscope from a folder of real pairs, and checking that they are pairs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,28 +8,32 @@ import numpy as np
 
 from ...core.errors import InputError
 from ...core.seeds import stream
-from ...data.candidates import Pairs
+from ...data.candidates import Pairs, equal_parts, highest_label
 from ...data.images.pairing import holds_pairs
 from ...data.images.pairs import read_pairs
-from .microscope import Microscope
+from .learnt import LearntMicroscope
 
-_PIECES, _PIXELS = 200, 2**20  # The most that the fit reads. More change nothing.
+_PIECES, _PIXELS = 200, 2**19  # The most that the fit reads. More change nothing.
+_PARTS = 4
 _SHOWN = 6
 _INNER = np.s_[..., 2:-2, 2:-2]  # Both filters find fewer edges at a piece's border, which would pass for a match.
 _SQUARE = np.ones((3, 3), np.uint8)
-_LEAST_CORRELATION = 0.03  # Of real with rendered images. Below it, brightness does not tell shapes from ground.
+_LEAST_EXPLAINED = 0.03  # Below it, brightness hardly tells shapes from ground.
 _LEAST_ALIGNMENT = 4.5  # Standard deviations. Real SEM pairs gave 9 or more, and mismatched ones up to 2.9.
 
 
 @dataclass(frozen=True)
 class FittedImaging:
-    """A fitted microscope, and some real images beside what it renders from their masks."""
+    """Microscopes, each learnt from all but one part of some pairs, and some real images beside their rendered ones."""
 
-    microscope: Microscope
+    microscopes: list[LearntMicroscope]
     real: np.ndarray
     rendered: np.ndarray
-    likeness: float
-    """The correlation of the real with the rendered images."""
+
+    @property
+    def explained(self) -> float:
+        """The share of the variance of held-out images that their masks explain. The rest is taken as noise."""
+        return float(np.mean([microscope.explained for microscope in self.microscopes]))
 
 
 def _alignment(pairs: Pairs) -> float:
@@ -51,15 +55,26 @@ def _alignment(pairs: Pairs) -> float:
     return max(outline, abs(texture))
 
 
-def require_paired(pairs: Pairs, source: object) -> FittedImaging:
-    """Fit the microscope to some pairs, and refuse them if their masks do not say what is in their images."""
-    pairs = pairs[pairs.patterned()[: max(1, min(_PIECES, _PIXELS // pairs.pixels[0].size))]]
-    if len(pairs):
-        microscope = Microscope.fitted(real := pairs.photographs, pairs.pixels)
-        rendered = microscope(pairs.pixels, stream(0, "shown"))
-        likeness = float(np.corrcoef(real.ravel(), rendered.ravel())[0, 1]) if real.std() and rendered.std() else 0
-        if likeness > _LEAST_CORRELATION or _alignment(pairs) > _LEAST_ALIGNMENT:
-            return FittedImaging(microscope, real[:_SHOWN], rendered[:_SHOWN], likeness)
+def _learnt(pairs: Pairs, parts: int) -> FittedImaging:
+    """Parts share no source, if there are several. A single piece cannot be held out."""
+    sources = np.array(pairs.sources() if len(set(pairs.sources())) > 1 else range(len(pairs)))
+    distinct, microscopes = np.unique(sources), []
+    held_out = [np.isin(sources, some) for some in equal_parts(distinct, min(_PARTS, len(distinct)))][:parts]
+    for is_held_out in held_out:
+        others = np.flatnonzero(~is_held_out).tolist() or [0]
+        part = pairs[np.flatnonzero(is_held_out).tolist()]
+        microscopes.append(LearntMicroscope.fitted(pairs[others], part, highest_label([pairs])))
+    shown = part[:_SHOWN]
+    return FittedImaging(microscopes, shown.photographs, microscopes[-1](shown.pixels, stream(0, "shown")))
+
+
+def require_paired(pairs: Pairs, source: object, parts: int = _PARTS) -> FittedImaging:
+    """Learn so many microscopes from some pairs, and refuse those whose masks do not say what is in their images."""
+    pairs = pairs[pairs.patterned()[: max(2, min(_PIECES, _PIXELS // pairs.pixels[0].size))]]
+    if len(pairs) and pairs.photographs.std():
+        imaging = _learnt(pairs, parts)
+        if imaging.explained > _LEAST_EXPLAINED or _alignment(pairs) > _LEAST_ALIGNMENT:
+            return imaging
     raise InputError(
         f"The masks in {source} are blank, or do not match its images. Check that they are paired, or raise the size "
         "until a piece shows whole shapes."
@@ -67,7 +82,7 @@ def require_paired(pairs: Pairs, source: object) -> FittedImaging:
 
 
 def fit_imaging(folder: Path, shape: tuple[int, ...]) -> FittedImaging:
-    """Fit the microscope to pieces of that shape from the folder's `images/` and `masks/`."""
+    """Learn the microscope from pieces of that shape from the folder's `images/` and `masks/`."""
     if not holds_pairs(folder):
         raise InputError(f"{folder} has no images/ and masks/. Give a few real pairs there, or leave out imaging_from.")
     return require_paired(read_pairs([folder], shape)[0].shuffled(0, "imaging"), folder)

@@ -7,7 +7,7 @@ With s the etched shapes, g the beam's blur and z white noise, an image is
 where s' is another layer, which the shapes dim by half. Greys are in 0..1, and lengths in pixels.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import cv2
 import numpy as np
@@ -39,11 +39,11 @@ _RIM_PULL = 1e-3  # For each pixel. Layouts with solid shapes tell about ten tim
 _SPREAD = 0.2  # How far a fitted microscope's traits vary from one client to the next.
 
 
-def _blurred(pictures: np.ndarray, width: float) -> np.ndarray:
+def blurred(pictures: np.ndarray, width: float) -> np.ndarray:
     return np.stack([cv2.GaussianBlur(picture, (0, 0), width) for picture in pictures]) if width else pictures
 
 
-def _field(shape: tuple[int, ...], width: float, generator: np.random.Generator) -> np.ndarray:
+def smooth_noise(shape: tuple[int, ...], width: float, generator: np.random.Generator) -> np.ndarray:
     """Smooth noise of deviation 1."""
     coarse = generator.standard_normal((shape[0], *(int(side / width) + 2 for side in shape[1:])), np.float32)
     return np.stack([cv2.resize(field, shape[:0:-1], interpolation=cv2.INTER_CUBIC) for field in coarse]) / 0.87
@@ -52,18 +52,19 @@ def _field(shape: tuple[int, ...], width: float, generator: np.random.Generator)
 def _signals(shapes: np.ndarray) -> list[np.ndarray]:
     """What the material, its rims and its slopes along x and y send to the detector."""
     solid = shapes.clip(0, 1)
-    rim = 2 * solid * (1 - _blurred(solid, _RIM))
+    rim = 2 * solid * (1 - blurred(solid, _RIM))
     return [shapes, rim, *np.gradient(solid, axis=(2, 1))]
 
 
-def _off_the_grid(cover: np.ndarray, axis: int, generator: np.random.Generator) -> np.ndarray:
-    """A mask rounds every edge to a whole pixel. This moves the edges across one axis back by up to half of one."""
-    steps = np.diff(cover, axis=axis)
-    shifts = generator.uniform(-0.5, 0.5, [side if at in (0, axis) else 1 for at, side in enumerate(steps.shape)])
-    before, after = (
-        np.insert(steps * shifts.clip(*ends), at, 0, axis) for ends, at in (((0, 1), steps.shape[axis]), ((-1, 0), 0))
-    )
-    return (cover + before + after).astype(np.float32)
+def off_the_grid(cover: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A mask rounds every edge to a whole pixel. This moves each edge back by up to half of one."""
+    for axis in (cover.ndim - 2, cover.ndim - 1):
+        steps = np.diff(cover, axis=axis)
+        shifts = generator.uniform(-0.5, 0.5, [side if at in (0, axis) else 1 for at, side in enumerate(steps.shape)])
+        before = np.insert(steps * shifts.clip(0, 1), steps.shape[axis], 0, axis)
+        after = np.insert(steps * shifts.clip(-1, 0), 0, 0, axis)
+        cover = (cover + before + after).astype(np.float32)
+    return cover
 
 
 def _materials(masks: np.ndarray) -> np.ndarray:
@@ -101,27 +102,22 @@ class Microscope:
         other, ground = self.random(generator), self.ground + generator.normal(0, _SPREAD * abs(self.contrast))
         return Microscope(**varied | {"ground": ground} | {name: getattr(other, name) for name in _OUTLINES})
 
-    def inverted(self) -> "Microscope":
-        """One that shows the negative of this one's images."""
-        negated = {name: -getattr(self, name) for name in ("contrast", "edges", "detector_x", "detector_y", "beneath")}
-        return replace(self, ground=1 - self.ground, **negated)
-
     def __call__(
         self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None
     ) -> np.ndarray:
         """Images of some masks. `below` are masks of the layer that shows through, or else the same ones shuffled."""
         shape, materials = masks.shape, _materials(masks)
         solid = (masks > 0).astype(np.float32)
-        cover = solid + self.off_grid * (_off_the_grid(_off_the_grid(solid, 1, generator), 2, generator) - solid)
-        rounded = cover + self.rounding * (_blurred(cover, _RIM) - cover)
-        outline = 1 - np.abs(2 * _blurred(cover, _OUTLINE) - 1)
-        etched = np.clip(rounded + outline * (self.roughness * _field(shape, 1.5, generator) - self.etch), 0, 1)
+        cover = solid + self.off_grid * (off_the_grid(solid, generator) - solid)
+        rounded = cover + self.rounding * (blurred(cover, _RIM) - cover)
+        outline = 1 - np.abs(2 * blurred(cover, _OUTLINE) - 1)
+        etched = np.clip(rounded + outline * (self.roughness * smooth_noise(shape, 1.5, generator) - self.etch), 0, 1)
         shapes = etched * np.where(solid > 0, materials, 1)
         weights = (self.contrast, self.edges, self.detector_x, self.detector_y)
         signal = sum(weight * signal for weight, signal in zip(weights, _signals(shapes), strict=True))
         other = generator.permutation(solid) if below is None else (below > 0).astype(np.float32)
-        image = self.ground + _blurred(signal + self.beneath * _blurred(other, _RIM) * (1 - etched / 2), self.blur)
-        image += self.shading * _field(shape, 32, generator)
+        image = self.ground + blurred(signal + self.beneath * blurred(other, _RIM) * (1 - etched / 2), self.blur)
+        image += self.shading * smooth_noise(shape, 32, generator)
         image += self.scan_lines * generator.standard_normal((*shape[:2], 1), np.float32)
         # Shot noise grows with the root of the brightness.
         deviation = self.noise * np.sqrt(0.5 + 0.5 * image.clip(0) / max(float(image.mean()), 1e-3))
@@ -136,7 +132,7 @@ class Microscope:
         """
         signals, fits, known = _signals(_materials(masks)), [], masks >= 0
         for blur in _BLURS:
-            terms = np.stack([np.ones(images.size), *(_blurred(signal, blur).ravel() for signal in signals)], 1)
+            terms = np.stack([np.ones(images.size), *(blurred(signal, blur).ravel() for signal in signals)], 1)
             rows, greys = terms[known.ravel()], images[known]
             if rims is not None:
                 pull = np.sqrt(_RIM_PULL * len(rows)) * np.array([0, -rims, 1, 0, 0])
@@ -150,7 +146,7 @@ class Microscope:
         # White noise alone shows in a mixed difference. Scan lines add to that between the means of rows.
         noise = np.diff(np.diff(rest, axis=1), axis=2).var() / 4
         lines = max(0, np.diff(rest.mean(2), 2, axis=1).var() / 6 - noise / width)
-        shading = _blurred(rest, 8).var()
+        shading = blurred(rest, 8).var()
         share = float((masks > 0).mean())
         beneath = np.sqrt(max(0, rest.var() - noise - lines - shading) / max(share * (1 - share) ** 2, 0.02))
         beneath = float(min(beneath, abs(contrast) / 2))

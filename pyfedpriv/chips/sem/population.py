@@ -1,7 +1,7 @@
 """Shadow clients whose images come from masks under a microscope, or are real pairs."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,29 +9,27 @@ import torch
 from ...core.seeds import digest, stream
 from ...core.task import Task
 from ...core.update import Update
-from ...data.candidates import Batch, Candidates, Masks, bent, rendered_twins
+from ...data.candidates import Batch, Candidates, Masks, rendered_twins
 from ...data.population import Mixture
+from ..redrawing import redrawn
+from ..strangers import strangers
 from .conditions import Conditions, starts
-from .microscope import Microscope
+from .families import FAMILIES, Instrument, on_another_day, unknown_instrument
+from .learnt import LearntMicroscope
 
-# `benchmarks/lab_audit.py --split tune` set these.
-MICROSCOPES, KEPT_MICROSCOPES = 200, 50  # Of those drawn, the ones that the federation's model reads best are kept.
-TRIAL_IMAGES = 16  # On which that is judged.
+# `python -m benchmarks verdicts --split tune` set these.
+TRIAL_IMAGES, TRIAL_INSTRUMENTS = 16, 8  # On which the model's polarity and normalisation are judged.
 BETTER_READ = 0.7  # Of the loss. Another polarity or normalisation must do this well, as a young model reads all badly.
 TURNED_BELOW = 0.3  # How often the layer that shows through runs the other way.
 PHOTO_GAIN, PHOTO_OFFSET = 0.15, 0.05  # How far real images' contrast and brightness differ between sittings.
 
 
-Remembered = Callable[[str, Callable[[], torch.Tensor]], torch.Tensor]
-"""Gives a function's result, perhaps from an earlier call under the same key and checkpoint."""
-
-
 class SemPopulation:
     """Draws clients from the priors. `folds` has, for each fold, its part of each class.
 
-    Masks are rendered by `microscopes`: usual ones whose images the starting model reads well, as it has learnt from
-    the federation's own. If one is `known`, half are variations of it, since the client's may yet be another.
-    `conditions` are the polarity and normalisation that the model reads best.
+    Each client has a microscope of its own, and no two folds share a kind. It is one of those `learnt` from the lab's
+    pairs, on another day, or without them one of the `FAMILIES`. `conditions` are the polarity and normalisation that
+    the starting model reads best, as it has learnt from the federation's own images.
     """
 
     one_source = False
@@ -43,47 +41,41 @@ class SemPopulation:
         update: Update,
         folds: list[list[Candidates]],
         size: int,
-        known: Microscope | None,
+        learnt: Sequence[LearntMicroscope],
         seed: int,
-        remembered: Remembered = lambda _, compute: compute(),
     ) -> None:
-        self.folds, self.size, self._seed, generator = folds, size, seed, stream(seed, "microscopes")
-        self.microscopes = [Microscope.random(generator) for _ in range(MICROSCOPES)]
-        if known and known.contrast < 0:
-            self.microscopes = [microscope.inverted() for microscope in self.microscopes]
+        self.folds, self.size, self.learnt, self._seed = folds, size, learnt, seed
         self.conditions, drawn = Conditions(), [examples for examples in folds[0] if not examples.real]
-        if not drawn:  # Only the decoys are rendered.
-            self.microscopes = [known.varied(generator) for _ in self.microscopes] if known else self.microscopes
+        if not drawn:  # Only the strangers are rendered.
             return
+        generator = stream(seed, "microscopes")
         masks = np.concatenate(
             [examples.like_a_client(-(-TRIAL_IMAGES // len(drawn)), generator).pixels for examples in drawn]
         )
         loss = _reader(task, update, masks)
-        some = [(known or microscope)(masks, generator) for microscope in self.microscopes[:8]]
+        some = [self._instrument(0, generator)(masks, generator) for _ in range(TRIAL_INSTRUMENTS)]
         losses = {
             start: np.mean([loss(start.fed(images)) for images in some])
             for start in starts()
-            if not (known and start.inverted)
+            if not (learnt and start.inverted)
         }
         best = min(losses, key=lambda start: losses[start] * (BETTER_READ if start == Conditions() else 1))
-        microscopes = self.microscopes
-        readings = remembered(
-            digest(masks, microscopes, known, seed, best, list(losses.values())),
-            lambda: torch.tensor([loss(best.fed(microscope(masks, generator))) for microscope in microscopes]),
-        )
-        self.microscopes = [microscopes[index] for index in readings.argsort(stable=True)[:KEPT_MICROSCOPES]]
-        if known:
-            variations = stream(seed, "known microscope")
-            self.microscopes += [known.varied(variations) for _ in range(KEPT_MICROSCOPES)]
         # A recipe gets images in 0..1, and normalises them itself.
         self.conditions = Conditions(best.inverted) if task.train else best
+
+    def _instrument(self, fold: int, generator: np.random.Generator) -> Instrument:
+        """With fewer folds than families, each has several."""
+        family = int(generator.choice(range(fold % len(FAMILIES), len(FAMILIES), len(self.folds))))
+        if self.learnt:
+            return on_another_day(self.learnt[family % len(self.learnt)], family, generator)
+        return unknown_instrument(family, generator)
 
     def draw(self, mixture: Mixture, number: int) -> Batch:
         """The images and masks of the client with that mixture. Its `number` fixes them."""
         generator, classes = stream(self._seed, "client", number), self.folds[mixture.fold]
-        microscope = self.microscopes[generator.integers(len(self.microscopes))]
+        microscope = self._instrument(mixture.fold, generator)
         # Where only some classes have real images, half their clients are rendered, so being real tells nothing.
-        twins = rendered_twins(classes) if mixture.cycle // len(self.folds) % 2 else {}
+        twins = rendered_twins(classes) if mixture.turn % 2 else {}
         counts = mixture.counts(self.size)
         parts = []
         for index in np.flatnonzero(counts).tolist():
@@ -97,17 +89,20 @@ class SemPopulation:
                 ]
             examples = examples.like_a_client(counts[index], generator)
             if index == len(classes):
-                examples = Masks(examples.names, np.stack([bent(mask, generator) for mask in examples.pixels]))
+                examples = Masks(examples.names, strangers(examples, generator))
+            if not examples.real:
+                examples = Masks(examples.names, redrawn(examples.pixels, stream(self._seed, "redrawn", number)))
             parts.append(Batch(self._images(examples, microscope, classes, generator), examples.pixels))
         order = generator.permutation(self.size)
         return Batch(*(np.concatenate(side)[order] for side in zip(*parts, strict=True)))
 
     def fingerprint(self) -> str:
         classes = [[examples.fingerprint() for examples in fold] for fold in self.folds]
-        return digest(classes, self.size, self._seed, self.microscopes, self.conditions, self.one_source)
+        learnt = [microscope.fingerprint() for microscope in self.learnt]
+        return digest(classes, self.size, self._seed, learnt, self.conditions, self.one_source)
 
     def _images(
-        self, examples: Candidates, microscope: Microscope, classes: list[Candidates], generator: np.random.Generator
+        self, examples: Candidates, microscope: Instrument, classes: list[Candidates], generator: np.random.Generator
     ) -> np.ndarray:
         def render(masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
             """Any class may be the layer below. If it were always the same, it would give the class away."""

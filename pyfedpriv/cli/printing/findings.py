@@ -35,7 +35,7 @@ def _row(name: str, entry: dict[str, Any], result: "Result", ranked: bool) -> di
 
 
 def print_result(result: "Result") -> None:
-    from ...report.wording import about_cover, headline, is_ranked, subject
+    from ...report.wording import about_cover, headline, is_ranked, layouts_table, subject
 
     data = result.to_dict()
     click.echo(f"{subject(data)}\n{headline(data)}.")
@@ -43,6 +43,8 @@ def print_result(result: "Result") -> None:
         click.echo("Simulated: a client for each class trained on half of its cells; the attack used the other half.")
     rows = [_row(name, entry, result, is_ranked(data)) for name, entry in data["classes"].items()]
     display.table(list(rows[0]), [list(row.values()) for row in rows])
+    if layouts := layouts_table(data):
+        display.table(layouts[0], layouts[1:])
     caveat = (
         "A library that is not listed can pass for its neighbour." if "present" in result.verdicts.values() else None
     )
@@ -56,6 +58,10 @@ def print_result(result: "Result") -> None:
     elif unmixing:
         fitted = (f"{name} {v if isinstance(v, str) else round(v, 2)}" for name, v in unmixing["fitted"].items())
         click.echo(f"Fitted: {', '.join(fitted)}.")
+    if result.imaging:
+        click.echo(
+            f"The learnt imaging explains {max(result.imaging.explained, 0):.0%} of the held-out pairs' variance."
+        )
     if result.held:
         click.echo(f"Truth: the client held {', '.join(result.held)}.")
     if result.metrics:

@@ -26,7 +26,7 @@ from .drawing import Cover, check_cover, usual_count
 from .overlap import own_layouts, with_stand_ins
 from .step import GIVES_AWAY
 
-_POOR_FIT = 0.3  # The correlation of real with drawn images. Noise keeps even a perfect fit's well below 1.
+_POOR_FIT = 0.3  # The share of the images' variance that their masks explain.
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None, s
         warnings.append(
             f"{source} holds no images, so the cover's are like the paper's, and not like your microscope's."
         )
-    elif (likeness := require_paired(examples, source).likeness) < _POOR_FIT:
+    elif (explained := require_paired(examples, source, 1).explained) < _POOR_FIT:
         warnings.append(
-            f"Drawn images are little like those of {source} (a correlation of {likeness:.2f}), so a model may learn "
-            "little from them. Cover can draw only shapes that differ from their ground in brightness."
+            f"Drawn images are little like those of {source} (masks explain {max(explained, 0):.0%}), so a model "
+            "may learn little from them. Cover can draw only shapes that differ from their ground in brightness."
         )
     pairs = Batch(examples.images(renderer(Imaging()), generator), examples.pixels)
     return Secret(Cover.planned(pairs, classes, keep, count, generator), examples, generator, warnings, left_out)

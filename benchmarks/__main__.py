@@ -1,0 +1,15 @@
+"""Run a benchmark: python -m benchmarks NAME [--quick] [--help]. `tables` writes the results into the manual."""
+
+import runpy
+import sys
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+NAMES = sorted(path.stem for path in FOLDER.glob("[!_]*.py") if '__name__ == "__main__"' in path.read_text())
+
+if __name__ == "__main__":
+    if sys.argv[1:2] not in ([name] for name in NAMES):
+        sys.exit(f"{__doc__}\nNAME is one of: {', '.join(NAMES)}.")
+    sys.path.insert(0, str(FOLDER))
+    sys.argv = sys.argv[1:]
+    runpy.run_path(str(FOLDER / f"{sys.argv[0]}.py"), run_name="__main__")
