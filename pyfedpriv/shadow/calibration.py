@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from .constants import INTERVAL, LEAST_PRESENT, LEAST_SHARE, LEAST_SHOWN
 from .estimates import NO_FIT, Calibrated, Estimate, absence
-from .solver import Ridge, Solution
+from .solver import Contents, Solution
 
 
 def _summing_to_one(shares: np.ndarray) -> np.ndarray:
@@ -21,10 +21,10 @@ def _summing_to_one(shares: np.ndarray) -> np.ndarray:
 class Calibrator:
     """What the errors of one regression say of its findings in an update."""
 
-    def __init__(self, ridge: Ridge) -> None:
-        listed = ridge.contents.listed
-        self._known, self._folds = ridge.contents.shares[listed, :-1], ridge.contents.folds[listed]
-        self._validated = Solution(*(part[listed] for part in ridge.validated))
+    def __init__(self, contents: Contents, validated: Solution) -> None:
+        listed = contents.listed
+        self._known, self._folds = contents.shares[listed, :-1], contents.folds[listed]
+        self._validated = Solution(*(part[listed] for part in validated))
         self._classes = self._known.shape[1]
         # What is found of each whole class. A regression draws shares towards one another, and this undoes it.
         self._expected = np.linalg.lstsq(self._known, np.hstack(self._validated[:2]))[0]
@@ -72,14 +72,17 @@ class Calibrator:
         """The estimates for one update. They fit only if it `is_familiar`, which is like some shadow rounds."""
         ratio = self._ratio(solution)
         stretch, strays = max(ratio, 1), np.where(self._known == 0, self._found, np.nan)
-        errors = (self._found - self._known)[self._known > 0]
+        middles = np.nanmedian(strays, 0)
+        # Only errors upwards raise a false alarm, and those downwards are often far larger.
+        variances = 2 * np.nanmean(np.square((strays - middles).clip(0)), 0)
+        errors = (self._found.clip(0) - self._known)[self._known > 0]
         reach = stretch * stdtrit(len(errors), (1 + INTERVAL) / 2) * np.sqrt(np.square(errors).mean())
         estimates = []
         for index, share in enumerate(self.shares(solution)[0].clip(0).tolist()):
             without = self._found[self._known[:, index] == 0, index]
             # Each class has few rounds, so its deviation is drawn halfway to that of all.
-            deviation = float(stretch * np.sqrt((without.var() + np.nanvar(strays)) / 2))
-            above = without.mean() + stdtrit(2 * len(without), 1 - false_alarms / self._classes) * deviation
+            deviation = float(stretch * np.sqrt((variances[index] + variances.mean()) / 2))
+            above = middles[index] + stdtrit(2 * len(without), 1 - false_alarms / self._classes) * deviation
             # Less of a class shows in an update that lies further off.
             low, high = max(0.0, share - reach), min(1.0, stretch * share + reach)
             without = without.mean() + stretch * (without - without.mean())

@@ -39,7 +39,7 @@ LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 t
 MOST_ABSENT = 0.25  # Where a share of 0.10 would not show, `absent` states a larger one, up to this.
 # The share of listed shadow clients that are less strange than the limit, by where their images come from. The unknown
 # microscopes are harsher than real ones, and real images are their class's own, where a stranger shows plainly.
-KEPT_LISTED = {"unknown": 0.87, "learnt": 0.93, "real": 0.995}
+KEPT_LISTED = {"unknown": 0.83, "learnt": 0.91, "real": 0.995}
 LEAST_SHOWN = 0.4  # Of a share. Where the regression shows less, as under a defence, noise is not blown up further.
 NEIGHBOURS = 5  # The replays most like an update, by which its likeness is judged.
 LEAST_AGREEMENT = 0.15  # An update's likeness to them over a replay's own. Noise has 0, and real clients 0.25 or more.

@@ -11,7 +11,7 @@ from ..core.errors import InputError
 from ..core.plugins import blaming, load_function
 from ..core.seeds import global_streams
 from ..core.update import Update
-from .solver import Contents, Ridge, Solution
+from .solver import Contents, Ridge, Solution, cross_validated
 
 Shadow = tuple[Update, dict[str, float]]
 """A shadow client's update, and each class's share of its samples. For a client of strangers, all shares are 0."""
@@ -69,7 +69,11 @@ class FittedMethod:
         self._method = self._fit(shadows)
         self._origin = scores.mean(0)
         self._unit = scores.std(0).clip(1e-300)
-        self.ridge = Ridge(self._rows(scores), contents)
+        self._ridge = Ridge(self._rows(scores), contents)
+        self.validated = cross_validated(
+            contents,
+            lambda given, asked: Ridge(self._rows(scores[given]), contents.of(given))(self._rows(scores[asked])),
+        )
 
     def _fit(self, shadows: list[Shadow]) -> Method:
         with blaming(f"{self._title} fails in fit"), global_streams(self._seed, "method"):
@@ -91,4 +95,4 @@ class FittedMethod:
     def solve(self, update: Update) -> Solution:
         """The method sees as much as of a shadow update: no round, client or file that could name the class."""
         bare = Update(update.before, update.sent, defence=update.defence)
-        return self.ridge(self._rows(np.array([self._score(self._method, bare)])))
+        return self._ridge(self._rows(np.array([self._score(self._method, bare)])))

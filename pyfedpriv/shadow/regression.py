@@ -1,5 +1,7 @@
 """Our method: a ridge regression on whitened sketches."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from scipy.linalg import block_diag
@@ -16,7 +18,7 @@ from .constants import (
     WHITENED_COVARIANCES,
 )
 from .features import Effects, Whitening, directions, log_covariances
-from .solver import Contents, Ridge, Solution
+from .solver import Contents, Ridge, Solution, cross_validated
 
 
 def _relevance(scaled: Tensor, fit: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
@@ -69,8 +71,25 @@ class Regression:
             self._units.append(deviation * length / weights_of.get(kind, 1))
         self.ridge = Ridge(self._features(parts), contents)
         self._directions = functional.normalize(parts["layers"])
+
+    @cached_property
+    def _usual_likeness(self) -> float:
         cosines = (self._directions @ self._directions.T).fill_diagonal_(-1)
-        self._usual_likeness = float(cosines.topk(NEIGHBOURS).values.mean(1).median())
+        return float(cosines.topk(NEIGHBOURS).values.mean(1).median())
+
+    def validated(self) -> Solution:
+        """What is found in each round without its fold. The whitening and the scales are fitted anew too, since they
+        would make the errors seem a third of what they are where the rounds are few.
+        """
+
+        def some(chosen: np.ndarray) -> Effects:
+            return Effects(*(part[torch.from_numpy(chosen)] for part in self.shadows))
+
+        def solve(given: np.ndarray, asked: np.ndarray) -> Solution:
+            fitted = Regression(some(given), contents.of(given), self._shapes, self._inputs, self._classifier)
+            return fitted.ridge(fitted._features(fitted._parts(some(asked))))
+
+        return cross_validated(contents := self.ridge.contents, solve)
 
     def beside(self, other: "Regression") -> "Regression":
         """A regression on the shadows of both, in which all of the other's are one further class."""

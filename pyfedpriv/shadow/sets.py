@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +62,7 @@ class ShadowSet:
 
         def order(number: int) -> Order:
             batch = self._population.draw(held[number], number)
-            traits.append(torch.from_numpy(set_traits(batch.masks) if batch.masks.ndim > 1 else np.zeros(0)))
+            traits.append(torch.tensor(set_traits(batch.masks)) if batch.masks.ndim > 1 else torch.zeros(0))
             return batch, number
 
         for sent, steps in self._runner(self._recipe, map(order, numbers), len(numbers)):

@@ -3,7 +3,7 @@
 With X those features, Y what was held and x an update's features: y = (x X' + 1) (X X' + 1 + ridge I)^-1 Y
 """
 
-from functools import cached_property
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,9 @@ class Contents(NamedTuple):
     def listed(self) -> np.ndarray:
         return self.shares[:, -1] == 0
 
+    def of(self, chosen: np.ndarray) -> "Contents":
+        return Contents(*(part[chosen] for part in self))
+
 
 class Solution(NamedTuple):
     """For each of some updates: its shares, its traits, and its distance from the shadow rounds that they come from."""
@@ -43,33 +46,23 @@ class Ridge:
         self.contents = contents
         self._length = rows.square().sum(1).mean().sqrt().clamp_min(1e-30)
         self._rows = rows / self._length
-        self._gram = (self._rows @ self._rows.T).double().numpy(force=True)
-        self._factor = self._factored(np.full(len(rows), True))
-
-    def _factored(self, given: np.ndarray) -> tuple[np.ndarray, bool]:
-        return cho_factor(self._gram[np.ix_(given, given)] + 1 + RIDGE * np.eye(given.sum()))
-
-    def _solution(
-        self, factor: tuple[np.ndarray, bool], given: np.ndarray | slice, products: np.ndarray, squares: np.ndarray
-    ) -> Solution:
-        """From the inner products of some updates with the `given` rounds, and of each with itself."""
-        weights = cho_solve(factor, products.T + 1).T
-        distances = np.sqrt((squares + 1 - (weights * (products + 1)).sum(1)).clip(1e-12))
-        return Solution(weights @ self.contents.shares[given], weights @ self.contents.traits[given], distances)
+        gram = (self._rows @ self._rows.T).double().numpy(force=True)
+        self._factor = cho_factor(gram + 1 + RIDGE * np.eye(len(gram)))
 
     def __call__(self, rows: Tensor) -> Solution:
         rows = rows / self._length
-        products = (rows @ self._rows.T).double().numpy(force=True)
-        return self._solution(self._factor, slice(None), products, rows.square().sum(1).double().numpy(force=True))
+        products = (rows @ self._rows.T).double().numpy(force=True) + 1
+        squares = rows.square().sum(1).double().numpy(force=True) + 1
+        weights = cho_solve(self._factor, products.T).T
+        distances = np.sqrt((squares - (weights * products).sum(1)).clip(1e-12))
+        return Solution(weights @ self.contents.shares, weights @ self.contents.traits, distances)
 
-    @cached_property
-    def validated(self) -> Solution:
-        """What a regression on the other folds finds in each round."""
-        shares, traits, folds = self.contents
-        solution = Solution(np.empty_like(shares), np.empty_like(traits), np.empty(len(shares)))
-        for fold in (folds == number for number in np.unique(folds)):
-            products, squares = self._gram[np.ix_(fold, ~fold)], self._gram.diagonal()[fold]
-            parts = self._solution(self._factored(~fold), ~fold, products, squares)
-            for whole, part in zip(solution, parts, strict=True):
-                whole[fold] = part
-        return solution
+
+def cross_validated(contents: Contents, solve: Callable[[np.ndarray, np.ndarray], Solution]) -> Solution:
+    """What is found in each round by a fit on the other folds. `solve` gets flags of the rounds to fit, and to read."""
+    shares, traits, folds = contents
+    solution = Solution(np.empty_like(shares), np.empty_like(traits), np.empty(len(shares)))
+    for fold in (folds == number for number in np.unique(folds)):
+        for whole, part in zip(solution, solve(~fold, fold), strict=True):
+            whole[fold] = part
+    return solution

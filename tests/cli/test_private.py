@@ -5,6 +5,7 @@ import io
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -23,7 +24,7 @@ def test_real_images_priors_and_reconstructions_are_only_in_private(cli, trained
     settings = pyfedpriv.Inversion(iterations=1, per_class=2, engine="reference", tune=False)
     result = pyfedpriv.attack(task, updates[0], priors, settings, device="cpu")
     real = np.random.default_rng(0).random((3, 20, 20))
-    pyfedpriv.write_report(replace(result, imaging=FittedImaging(None, real, real, 1)), "audit")
+    pyfedpriv.write_report(replace(result, imaging=FittedImaging([SimpleNamespace(explained=1)], real, real)), "audit")
 
     files = {path.relative_to("audit").as_posix() for path in Path("audit").rglob("*.*")}
     assert files == {"report.html", "result.json", "scores.png", "private/report.html", "private/reconstructions.png"}

@@ -73,7 +73,12 @@ def test_own_layouts_take_the_places_of_their_own_class_and_are_drawn_too(cells,
 
 
 @pytest.mark.parametrize(
-    "scope", [SCOPE, SCOPE.inverted(), replace(SCOPE, ground=0.1, contrast=0.5, edges=0.35, noise=0.02)]
+    "scope",
+    [
+        SCOPE,
+        replace(SCOPE, ground=0.7, contrast=-0.3, edges=-0.2, detector_x=-0.1, beneath=-0.05),
+        replace(SCOPE, ground=0.1, contrast=0.5, edges=0.35, noise=0.02),
+    ],
 )
 def test_drawn_images_have_the_greys_and_the_noise_of_the_real_ones(scope):
     own, generator = lab("diffusion", 64, scope), np.random.default_rng(0)

@@ -104,7 +104,7 @@ def test_shapes_that_are_no_brighter_than_their_ground_still_match_their_images(
     masks, noise = np.abs(fields) < 0.3, generator.normal(0, 0.02, fields.shape)
     images = 0.5 + (noise + 0.3 * np.sign(fields) * ~masks if "layer" in kind else noise * (1 + 4 * masks))
     names, images = tuple(map(str, range(200))), images.astype(np.float32)
-    assert require_paired(Pairs(names, masks, images), "lab").likeness < 0.03
+    assert require_paired(Pairs(names, masks, images), "lab").explained < 0.03
     with pytest.raises(InputError, match="do not match"):
         require_paired(Pairs(names, np.roll(masks, 1, 0), images), "lab")
 

@@ -38,7 +38,7 @@ class Linear(Method):
 
 
 def test_a_method_names_each_class_and_no_class_in_noise(world):
-    observer = world.observer(Linear(), replays=28)
+    observer = world.observer(Linear(), replays=64)
     for name, update in world.updates.items():
         result = observer.attack(update)
         assert (present(result), result.to_dict()["method"]) == ([name], "Linear")
@@ -102,7 +102,7 @@ def test_a_method_can_stand_for_the_settings(world):
 
 
 def test_the_command_takes_a_class(cli, priors_folder, example):
-    flags = ["--size=16", "--width=4", "--depth=1", "--rounds=3", "--replays=12", "--client-size=20", "--client=1"]
+    flags = ["--size=16", "--width=4", "--depth=1", "--rounds=3", "--replays=48", "--client-size=20", "--client=1"]
     cli("attack", f"--priors={priors_folder}", f"--method={example.folder / 'own_attack.py'}:Nearest", *flags)
     result = json.loads(Path("audit/result.json").read_text())
     assert (result["classes"]["metal"]["verdict"], result["engine"]) == ("present", None)
@@ -138,6 +138,6 @@ def test_shadow_rounds_run_a_users_defence_so_the_observer_adapts(world, example
     with torch_stream(0, "client"):
         model, data = copy.deepcopy(world.model), example.photographs(1.0, 30).tensors
         sent = defended_round(load_defence(defence), example.train, model, *data, {}, np.random.default_rng(0))
-    observer, before = world.observer(replays=16), world.updates["day"].before
+    observer, before = world.observer(replays=40), world.updates["day"].before
     assert present(observer.attack(pyfedpriv.read_update(world.model, before, sent, defence=defence))) == ["day"]
     assert "day" not in present(observer.attack(pyfedpriv.read_update(world.model, before, sent)))

@@ -19,12 +19,13 @@ from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.core.update import snapshot
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
 from pyfedpriv.data.population import mixtures
+from pyfedpriv.data.traits import Layouts, set_traits
 from pyfedpriv.shadow import rounds, runner
 from pyfedpriv.shadow.constants import LONG, RIDGE, SHORT
 from pyfedpriv.shadow.features import Effects, Whitening
 from pyfedpriv.shadow.recipes import StandardRecipe, guess, usual_recipes
 from pyfedpriv.shadow.regression import Regression
-from pyfedpriv.shadow.solver import solve
+from pyfedpriv.shadow.solver import Contents, Ridge
 from pyfedpriv.studies.layers import as_noise
 
 CODE = """
@@ -42,7 +43,7 @@ def train(model, images, labels, steps=12):
 """
 exec(CODE, LAB := {})
 SCOPE = Microscope(0.25, 0.3, 0.5, 0.15, 0.1, -0.05, 0.04, 0.02, 0.015, 0.05, 0.3, 0.05, 0.05, 0.0)
-SETTINGS = Unmixing(replays=16, client_size=24)
+SETTINGS = Unmixing(replays=64, client_size=24)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +71,10 @@ def model(cells):
 @pytest.fixture(scope="module")
 def observer(model, cells):
     return Observer(make_task(model, cells[0], train=LAB["train"]), cells[0], SETTINGS, device="cpu")
+
+
+def holding(shares, folds):
+    return Contents(shares, np.zeros((len(shares), 0)), folds)
 
 
 def present(result):
@@ -122,7 +127,7 @@ def photographed(masks, seed):
     return (np.clip(0.35 + 0.45 * masks + grain, 0, 1) ** 2).astype(np.float32)
 
 
-@pytest.mark.parametrize("replays", [0, 16])
+@pytest.mark.parametrize("replays", [0, 64])
 @pytest.mark.parametrize("real", ["metal", "diffusion"])
 def test_a_class_does_not_win_by_being_the_only_one_with_real_images(model, cells, real, replays):
     (other,) = cells[0].keys() - {real}
@@ -144,7 +149,7 @@ def test_an_update_that_borrows_from_several_classes_has_only_a_nearest_one(obse
     )
     verdicts = judge(unlisted)
     assert (set(verdicts.classes.values()), verdicts.nearest, verdicts.layer) == ({"undecided"}, "metal", None)
-    assert "closest to metal, but not metal" in verdicts.summary
+    assert "not a listed class. The update is closest to metal" in verdicts.summary
 
 
 @pytest.mark.parametrize(
@@ -163,8 +168,10 @@ def test_a_layer_is_named_only_where_it_beat_another(shares, layer):
 def test_statistics_that_no_replay_moved_are_left_out():
     generator, shares = torch.Generator().manual_seed(0), np.eye(3)[np.arange(12) % 3]
     replays = Effects(torch.randn(12, 40, generator=generator), torch.zeros(12, 6))
-    found = Regression(replays, shares, np.arange(12) // 3, [(4, 10)]).solve(Effects(replays.weights[1], torch.ones(6)))
-    np.testing.assert_allclose(found.shares[0], shares[1], atol=0.1)
+    found = Regression(replays, holding(shares, np.arange(12) // 3), [(4, 10)], [2])
+    moved, still = (found.solve(Effects(replays.weights[1], torch.full((6,), value))) for value in (1.0, 0.0))
+    np.testing.assert_array_equal(moved.shares, still.shares)
+    assert moved.shares.argmax() == 1
 
 
 def test_whitening_takes_out_what_a_layer_s_rows_and_columns_share():
@@ -181,9 +188,10 @@ def test_whitening_takes_out_what_a_layer_s_rows_and_columns_share():
 def test_the_regression_is_ridge_with_a_constant():
     generator = np.random.default_rng(0)
     rows, shares, row = generator.normal(size=(9, 5)), generator.random((9, 3)), generator.normal(size=(1, 5))
+    rows /= np.sqrt((rows**2).sum(1).mean())
     inputs = np.hstack([rows, np.ones((9, 1))])
     weights = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(6), inputs.T @ shares)
-    found = solve(rows @ rows.T, shares, row @ rows.T, (row**2).sum(1))
+    found = Ridge(torch.from_numpy(rows), holding(shares, np.arange(9) % 3))(torch.from_numpy(row))
     np.testing.assert_allclose(found.shares, np.hstack([row, [[1]]]) @ weights)
 
 
@@ -192,7 +200,8 @@ def test_every_class_is_replayed_in_every_fold_and_in_mixtures(classes, folds):
     chosen = [plan for plan, _ in zip(mixtures(classes, folds), range(8 * (classes + 1)), strict=False)]
     pure = {(plan.shares.argmax(), plan.fold) for plan in chosen if plan.shares.max() == 1}
     assert pure == {(own, fold) for own in range(classes + 1) for fold in range(folds)}
-    assert {tuple(np.sort(plan.shares)[-2:]) for plan in chosen} == {(0, 1), (0.3, 0.7)}
+    seconds = [np.sort(plan.shares)[-2] for plan in chosen if plan.shares.max() < 1]
+    assert 0.1 <= min(seconds) < 0.25 and 0.4 < max(seconds) <= 0.5
 
 
 def test_the_guess_takes_the_usual_recipe_unless_another_is_clearly_better():
@@ -250,15 +259,17 @@ def test_the_command_replays_a_recipe_under_a_fitted_microscope(cli, model, cell
         "unmix",
         "--force",
     ]
-    done = cli(*command, "--train", "lab.py:train", "--imaging-from", "scope", "--client-size", 24, "--replays", 12)
+    done = cli(*command, "--train", "lab.py:train", "--imaging-from", "scope", "--client-size", 24, "--replays", 48)
     result, page = json.loads(Path("audit/result.json").read_text()), Path("audit/report.html").read_text()
     assert result["classes"]["metal"]["verdict"] == "present"
-    assert result["unmixing"]["microscope"]["contrast"] == pytest.approx(SCOPE.contrast, abs=0.08)
+    assert result["unmixing"]["imaging_explained"] > 0.7 and "What the layouts are like" in page
+    truth = Layouts.from_traits(set_traits(cells[1]["metal"].pixels))
+    assert [result["layouts"][name] for name in truth._fields] == pytest.approx(list(truth), rel=0.2)
     assert f"w0.pt to <w1>.pt. Audited on {result['date']}" in done.stdout
     assert (
         "w0.pt to &lt;w1&gt;.pt" in page
         and 'alt="Real"' not in page
-        and Path("audit/private/report.html").read_text().count('alt="Rendered"') == 6
+        and Path("audit/private/report.html").read_text().count('alt="Rendered"') == 3
         and "<b>priors</b>" in page
     )
 
@@ -289,12 +300,25 @@ def test_a_layer_that_tells_the_classes_apart_is_not_drowned_by_larger_ones_that
     telling = means[np.arange(72) % 3] + 0.3 * torch.randn(72, 16, generator=generator)
     sketches = torch.cat([telling, 100 * torch.randn(72, 4096, generator=generator)], 1)
     known = Effects(sketches[:60], sketches[:60, :0])
-    regression = Regression(known, shares[:60], np.arange(60) // 15, [(4, 4), (64, 64)])
+    regression = Regression(known, holding(shares[:60], np.arange(60) // 15), [(4, 4), (64, 64)], [4, 8])
     found = np.concatenate([regression.solve(Effects(row, row[:0])).shares for row in sketches[60:]])
     np.testing.assert_allclose(found, shares[60:], atol=0.25)
 
 
-def test_an_inverted_microscope_shows_the_negative():
-    quiet, masks = dataclasses.replace(SCOPE, noise=0, shading=0, scan_lines=0), np.tri(16, dtype=bool)[None]
-    images, negatives = (scope(masks, np.random.default_rng(0)) for scope in (quiet, quiet.inverted()))
-    np.testing.assert_allclose(negatives, 1 - images, atol=0.005)
+def test_pairs_of_a_class_that_the_client_does_not_hold_leave_no_trace_in_the_verdict(model, cells, tmp_path):
+    task, shares = make_task(model, cells[0], train=LAB["train"]), {}
+    for name, priors in cells[0].items():
+        write_pairs(tmp_path / name, photographed(priors.pixels, 0), priors.pixels)
+        observer = Observer(task, cells[0], dataclasses.replace(SETTINGS, imaging_from=tmp_path / name), device="cpu")
+        (held,) = cells[0].keys() - {name}
+        result = observer.attack(trained_on(model, cells[1][held].pixels, photographed(cells[1][held].pixels, 1)))
+        assert present(result) == [held]
+        shares[name] = result.shares[name]
+    assert max(shares.values()) < 0.2
+
+
+def test_layouts_that_are_not_listed_are_said_to_be_so_and_are_still_measured(observer, model):
+    tracks = (np.arange(16) + np.arange(24)[:, None]) % 2 == 0
+    masks = np.repeat(tracks[:, None], 16, 1)
+    result = observer.attack(trained_on(model, masks))
+    assert set(result.verdicts.values()) == {"undecided"} and not result.unmixed.calibrated.listed

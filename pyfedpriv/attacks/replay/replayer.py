@@ -167,13 +167,13 @@ class Replayer:
                 *map(np.array, zip(*((held[n].shares, traits[n], held[n].fold) for n in kept), strict=True))
             )
             regression = Regression(features, contents, self._sketcher.shapes, self._sketcher.inputs, is_classifier)
-            if (calibrator := Calibrator(regression.ridge)).error < SETTLED:
+            if (calibrator := Calibrator(contents, regression.validated())).error < SETTLED:
                 break
         self._progress(stage, len(rows), len(rows))
         if self.method is None:
             return _Fit(regression, calibrator, None)
         method = FittedMethod(self.method, [updates[n] for n in kept], contents, self.unmixer.names, self.unmixer.seed)
-        return _Fit(regression, calibrator, (method, Calibrator(method.ridge)))
+        return _Fit(regression, calibrator, (method, Calibrator(contents, method.validated)))
 
     def _calibrated(self, fit: _Fit, update: Update, false_alarms: float) -> Calibrated:
         """Whatever the method, it is our features that tell whether the update is like a listed shadow round at all."""

@@ -16,13 +16,14 @@ from ...attacks.replay.replayer import Replayer
 from ...attacks.unmixing.unmixer import Unmixer
 from ...audit.auc import Auc, auc_of
 from ...audit.verdicts import judge
+from ...chips.sem.imaging_fit import require_paired
+from ...chips.sem.learnt import LearntMicroscope
 from ...core.errors import ComputationError
 from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import Update, rounded_like
-from ...data.candidates import Batch
+from ...data.candidates import Pairs
 from ...defences import DefenceChain, parse_defence
-from ...defences.cover.drawing import Lookalike
 from ...federated.local import Client, train_locally
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
@@ -105,15 +106,18 @@ class Trials:
             self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
         if federation.task.train or self._defence.cover or self._defence.opaque:
             task = _as_recipe(federation.task, federation.training)
-            microscope = None
+            learnt: Sequence[LearntMicroscope] = ()
             if self._defence.cover:  # The observer has real pairs of its own, from the first client's microscope.
-                pairs = fresh_client(roles.training[0], settings.simulation, self._generator, "cpu")
-                real = Batch(pairs.images[:, 0].numpy(), pairs.labels[:, 0].numpy().astype(np.int8))
                 attack = attack.updated({"replays": _COVER_REPLAYS})
-                microscope = Lookalike.fitted(real, self._generator).microscope
+                lab = fresh_client(roles.training[0], settings.simulation, self._generator, "cpu")
+                images, labels = lab.images, lab.labels
+                pairs = Pairs(
+                    tuple(map(str, range(len(images)))), labels[:, 0].to(torch.int8).numpy(), images[:, 0].numpy()
+                )
+                learnt = require_paired(pairs, roles.training[0].source).microscopes
             sent = federation.defended(bare, "lesson")
             unmixer = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
-            self._replayer = Replayer(unmixer, dataclasses.replace(declared, sent=sent), microscope)
+            self._replayer = Replayer(unmixer, dataclasses.replace(declared, sent=sent), learnt)
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
