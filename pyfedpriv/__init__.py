@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # Editors and type checkers go by these imports, and Python b
     from .audit.records import Records as Records
     from .audit.records import read_candidates as read_candidates
     from .audit.records import records as records
+    from .audit.recovery import Recovery as Recovery
+    from .audit.recovery import recover as recover
     from .audit.result import Result as Result
     from .core.errors import ComputationError as ComputationError
     from .core.errors import InputError as InputError
@@ -42,6 +44,7 @@ else:
         ".audit.observed": ("read_priors",),
         ".audit.observer": ("Observer", "attack"),
         ".audit.records": ("Records", "read_candidates", "records"),
+        ".audit.recovery": ("Recovery", "recover"),
         ".audit.result": ("Result",),
         ".core.errors": ("ComputationError", "InputError"),
         ".core.progress": ("Progress",),

@@ -84,6 +84,33 @@ def unet_group() -> nn.Module:
     return UNet(lambda channels: nn.GroupNorm(2, channels))
 
 
+class WideUNet(nn.Module):
+    """Ronneberger et al.'s, with 16 channels and two halvings."""
+
+    def __init__(self, norm: Norm) -> None:
+        super().__init__()
+
+        def block(inputs: int, outputs: int) -> nn.Sequential:
+            return nn.Sequential(
+                convolution(inputs, outputs, norm), nn.ReLU(), convolution(outputs, outputs, norm), nn.ReLU()
+            )
+
+        self.full, self.half_size, self.quarter = block(1, 16), block(16, 32), block(32, 64)
+        self.up2, self.join2 = nn.ConvTranspose2d(64, 32, 2, 2), block(64, 32)
+        self.up1, self.join1 = nn.ConvTranspose2d(32, 16, 2, 2), block(32, 16)
+        self.head = nn.Conv2d(16, 1, 1)
+
+    forward = UNet.forward
+
+
+def wide_batch() -> nn.Module:
+    return WideUNet(nn.BatchNorm2d)
+
+
+def wide_group() -> nn.Module:
+    return WideUNet(lambda channels: nn.GroupNorm(4, channels))
+
+
 def classifier(norm: Norm) -> nn.Module:
     """From N x 3 x 32 x 32 images in 0..1 to the logits of 43 traffic signs."""
     blocks = [(convolution(*widths, norm), nn.ReLU(), nn.MaxPool2d(2)) for widths in ((3, 16), (16, 32), (32, 48))]

@@ -1,12 +1,16 @@
 """Reading the images that `records` asks about, and the list of those that a client held."""
 
 import math
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
+from torch import nn
+from torch.utils.data import Dataset
 
 from ..chips.holdings import read_holding
 from ..core import limits
@@ -20,16 +24,21 @@ from ..data.images.files import FORMATS, image_files, image_reader, require_one_
 from ..data.images.hints import read_hints
 from ..data.images.pairing import holds_pairs
 from ..data.labelled import FILE_SIZE, resized
+from ..models.tasks import classifier_shape
+from ..settings import Interface
 
 _FEWEST = 10
 
 
-def _require_count(folder: Path | str, count: int, values: int) -> None:
+def require_enough(folder: object, count: int) -> None:
     if count < _FEWEST:
         raise InputError(
             f"{folder} holds {count} candidates, and a score means something only beside others. Add similar images, "
             f"to at least {_FEWEST}. A hundred are better."
         )
+
+
+def _require_count(folder: Path | str, count: int, values: int) -> None:
     if count > limits.RECORDS or count * values > limits.RECORD_VALUES:
         raise InputError(
             f"{folder} is past the limit of {limits.RECORDS:,} candidates, or {limits.RECORD_VALUES:,} pixels in all "
@@ -116,6 +125,21 @@ def candidates_from(dataset: object) -> Examples:
     return Examples(
         list(map(str, range(len(items)))), [()] * len(items), [None] * len(items), items.inputs, items.pixels
     )
+
+
+def read_examples(folder: str | Path | Dataset[Any], model: nn.Module, size: int | tuple[int, ...] | None) -> Examples:
+    """Any number of images as the model takes them. `read_candidates` says how they are laid out."""
+    if not isinstance(folder, str | os.PathLike):
+        if size is not None:
+            raise InputError("size applies to a folder. Let the dataset give its images at the model's size.")
+        return candidates_from(folder)
+    if size is not None and (np.ravel(size).dtype.kind != "i" or np.min(size) < 1):
+        raise InputError(f"size must be a whole number of pixels, not {size!r}.")
+    if files := class_files(folder := Path(folder)):
+        sides = usual_shape(files, size if isinstance(size, int) else None)
+        if classifier := classifier_shape(model, sides, Interface()):
+            return read_classified(folder, files, (classifier[0], *sides), classifier[1])
+    return read_segmented(folder, size)
 
 
 def read_names(path: Path) -> list[str]:

@@ -27,18 +27,14 @@ from ..core.update import Update
 from ..data.candidates import highest_label
 from ..models.checking import check_segmenter
 from ..models.recipe_check import check_recipe
-from ..models.tasks import classifier_shape
-from ..settings import Attack, Interface, Unmixing
+from ..settings import Attack, Unmixing
 from ..shadow.constants import CLIENT_SIZE
 from .examples import (
     Examples,
-    candidates_from,
-    class_files,
     members_of,
-    read_classified,
+    read_examples,
     read_names,
-    read_segmented,
-    usual_shape,
+    require_enough,
 )
 from .metrics import record_metrics
 from .observer import require, require_seed
@@ -136,17 +132,9 @@ def read_candidates(
     A classifier's lie in `CLASS/` or `CLASS/GROUP/`, and are resized to it.
     In place of the folder, a `Dataset` of (input, target) gives candidates that are named by their numbers.
     """
-    if not isinstance(folder, str | os.PathLike):
-        if size is not None:
-            raise InputError("size applies to a folder. Let the dataset give its images at the model's size.")
-        return candidates_from(folder)
-    if size is not None and (np.ravel(size).dtype.kind != "i" or np.min(size) < 1):
-        raise InputError(f"size must be a whole number of pixels, not {size!r}.")
-    if files := class_files(folder := Path(folder)):
-        sides = usual_shape(files, size if isinstance(size, int) else None)
-        if classifier := classifier_shape(model, sides, Interface()):
-            return read_classified(folder, files, (classifier[0], *sides), classifier[1])
-    return read_segmented(folder, size)
+    examples = read_examples(folder, model, size)
+    require_enough(folder if isinstance(folder, str | os.PathLike) else "The dataset", len(examples))
+    return examples
 
 
 def _check(task: Task, candidates: Examples) -> None:

@@ -20,6 +20,7 @@ from .defend import defend
 from .labels import labels
 from .mpc import mpc
 from .records import records
+from .recover import recover
 from .simulate import simulate
 from .sweep import sweep
 from .train import train
@@ -64,7 +65,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[demo, cells, simulate, attack, records, cover, defend, sweep, train, labels, aggregate, mpc],
+    commands=[demo, cells, simulate, attack, records, recover, cover, defend, sweep, train, labels, aggregate, mpc],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="pyfedpriv")

@@ -23,6 +23,7 @@ _TITLES = {  # Of the groups in help, by their class of settings. Any other goes
     "Training": "The simulated clients' training",
     "Network": "The built-in model",
     "Interface": "How the model is fed and scored",
+    "Recovering": "The search",
     "Secure": "Secure aggregation",
     "Leak": "The simulated fleet",
 }

@@ -9,6 +9,7 @@ SINGLE_CELLS = 500  # Candidates, when the attack asks which cells a client held
 DATASET_PRIORS = 4096  # Items that are read of a Dataset that is a class of priors. A longer one is sampled.
 RECORDS = 5000  # Candidates of `records`. Each keeps up to half a megabyte of its gradient.
 RECORD_VALUES = 2**29  # Their pixels, in all channels.
+RECOVERED_PIXELS = 2**23  # That `recover` draws, in all images and restarts.
 REFERENCE_DEPTH = 64
 POLYGONS_PER_CELL = 1_000_000
 CORNERS_PER_CELL = 50_000_000

@@ -12,12 +12,14 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from ..attacks.inversion.reconstruction import Reconstruction
 from ..attacks.unmixing.unmixer import Unmixed
 from ..audit.records import Records
+from ..audit.recovery import Recovery
 from ..audit.result import Result
 from ..core.output.folders import json_bytes, staged, write_files
 from ..core.output.written import PRIVATE
 from .figures import drawing, png
 from .page import page
 from .records import records_files
+from .recovery import recovery_files
 
 _COLUMNS = 8
 _CLASSES = 12
@@ -47,10 +49,13 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
     return files | {"report.html": page(result, drawn, command, private=False)}
 
 
-def write_report(result: Result | Records, folder: str | Path, *, force: bool = False) -> None:
+def write_report(result: Result | Records | Recovery, folder: str | Path, *, force: bool = False) -> None:
     """Write `report.html`, `result.json` and `private/` as the commands do. Only `force` replaces a result."""
     with staged(Path(folder), marker="result.json", force=force) as stage:
-        write_files(stage, records_files(result) if isinstance(result, Records) else attack_files(result))
+        if isinstance(result, Result):
+            write_files(stage, attack_files(result))
+        else:
+            write_files(stage, records_files(result) if isinstance(result, Records) else recovery_files(result))
 
 
 def _label(name: str) -> str:

@@ -4,6 +4,7 @@ from .base import Settings, value_type
 from .classification import Fleet, Leak
 from .defending import Trial
 from .interface import Interface
+from .recovering import Recovering
 from .secure import Secure
 from .segmentation import (
     PRESETS,
@@ -29,6 +30,7 @@ __all__ = [
     "Inversion",
     "Leak",
     "Network",
+    "Recovering",
     "Secure",
     "Settings",
     "Simulation",

@@ -47,7 +47,8 @@ class Calibrator:
 
     def _unexplained(self, solution: Solution) -> np.ndarray:
         """The strangers' share and the traits, less what the listed shares lead one to expect."""
-        return (np.hstack(solution[:2]) - self.shares(solution).clip(0) @ self._expected)[:, self._classes :]
+        rest = (np.hstack(solution[:2]) - self.shares(solution).clip(0) @ self._expected)[:, self._classes :]
+        return rest if solution.traits.size else rest.clip(0)  # By itself, only a larger share is strange.
 
     def _strangeness(self, solution: Solution, given: np.ndarray) -> np.ndarray:
         """The Mahalanobis length of what is unexplained, among the `given` rounds. Its own classes' count most."""

@@ -20,6 +20,7 @@ RECORDER = "Flower recorder"
 # The command that wrote a `result.json` with that key. The first key that is found decides.
 _COMMAND_BY_KEY = {
     "records": "records",
+    "recovered": "recover",
     "covered": "cover",
     "defences": "defend",
     "scored_on": "train",
@@ -32,6 +33,7 @@ _COMMAND_BY_KEY = {
 ALWAYS_WRITTEN = {
     "attack": (RESULT, "report.html"),
     "records": (RESULT, "report.html"),
+    "recover": (RESULT, "report.html"),
     "defend": (RESULT, "report.html", "trade-off.png"),
     "cover": (RESULT, "pixels.toml"),
     "train": (RESULT, "model.safetensors", "accuracy.png"),
@@ -100,8 +102,11 @@ def _files_of_result(folder: Path) -> set[str]:
     if not (command := _command_of(result)):
         return set()
     names = set(ALWAYS_WRITTEN[command])
-    if command in ("attack", "records"):
+    if command in ("attack", "records", "recover"):
         names.add(f"{PRIVATE}/report.html")
+    if command == "recover" and type(result["recovered"]) is int:
+        count = min(result["recovered"], limits.MASKS_PER_CLASS)
+        names |= {f"{PRIVATE}/{part}/{index}.png" for part in ("images", "masks") for index in range(count)}
     if command == "attack" and result.get("priors"):
         names |= {_private_picture(folder, "reconstructions.png"), "scores.png"}
     if command == "cover" and type(result["covered"]) is int:
