@@ -1,215 +1,161 @@
-"""Does cover hold for the outside lab's clients, and what does it cost? Run it again to resume.
+"""Does cover hold for the outside lab's clients, what does it cost, and when does joining pay? Run it again to resume.
 
-DATA is the folder of public data. The clients' pieces, microscopes, model and trainer are those of `lab/`, and they
-call `pyfedpriv.cover` as any lab would. The observer knows the defence and the recipe, has pairs of its own from other
-designs or images, and replays covered rounds. The covers' random numbers are secret, so no two runs agree exactly.
+DATA is the folder of public data. The clients' pieces, microscopes, model and trainer are those of `lab/`. Each class
+has a lab with a microscope of its own, so the imaging alone would name it. Pieces of designs have three labels: the
+ground, the class's layer, and the contacts. The observer is that of `defend`, with priors from other designs or images.
 """
 
-import json
+import copy
 import sys
-from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
-import cv2
 import numpy as np
 import torch
-from measuring import RESULTS, machine
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
+from measuring import publish
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
 
 import pyfedpriv
-from pyfedpriv.attacks.replay.replayer import Replayer
-from pyfedpriv.attacks.unmixing.unmixer import Unmixer
-from pyfedpriv.audit.auc import auc_of
-from pyfedpriv.cli.printing.display import table
-from pyfedpriv.core.output.folders import json_bytes, write_whole
-from pyfedpriv.core.update import State, snapshot
-from pyfedpriv.data.candidates import Pairs
-from pyfedpriv.defences import parse_defence
-from pyfedpriv.federated.local import Client
+from pyfedpriv.data.candidates import Masks, Pairs
 
 sys.path.append(str(Path(__file__).with_name("lab")))
+import layouts
 import model as models
-import recipes
-from microscope import Microscope
-from pieces import Kind, Lab
-from worlds import SIZE, World, seed, worlds
+from families import instrument
+from microscope import MARGIN, shrink
+from pieces import LEAST, Kind, Lab, corners
+from worlds import SETS, SIZE, seed, worlds
 
-WORLDS = {"design": ("design0", "design1", "design4", "design5"), "real": ("real0", "real1")}
-KEEPS = ("none", "pairs", "layouts", "imaging")  # What a client keeps of its own data under cover.
-HELD, HELD_OUT, ROUNDS, STEPS, RATE = 64, 64, 12, 20, 5e-3
-# Fresh clients a federation. A leak shows in few, and a bound on the AUC needs many.
-TRIALS = {"design": {"none": 12, "pairs": 40, "layouts": 80, "imaging": 80}, "real": dict.fromkeys(KEEPS, 18)}
-POOLED_CLIENTS, POOLED_ROUNDS, REPLAYS, MICROSCOPES = 10, 10, 40, 32
-FEW_REPLAYS = 12  # For each class, without a defence and on the real sets, whose classes show at once.
+LAYERS = ("metal", "diffusion", "poly")
+HELD, ROUNDS, PRIVATE_ROUNDS = 200, 16, 5
 Data = tuple[Tensor, Tensor]
 
 
+def build(outputs: int) -> nn.Module:
+    torch.manual_seed(0)
+    model = models.batch()
+    model.head[-1] = nn.Conv2d(8, outputs, 1)
+    return model
+
+
 def train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
-    """The round that is attacked."""
-    recipes.adamw(model, images, labels, STEPS)
+    """One round: 16 steps of AdamW."""
+    optimiser = torch.optim.AdamW(model.train().parameters(), 5e-3, fused=True)
+    for batch in torch.randint(len(images), (16, 8)):
+        optimiser.zero_grad()
+        cross_entropy(model(images[batch]), labels[batch, 0].long()).backward()
+        optimiser.step()
 
 
-def observer_priors(lab: Lab, world: World, path: Path) -> pyfedpriv.Priors:
-    """The observer's pairs, whose masks are also the public layouts. Each microscope images every class."""
-    if not path.exists():
-        arrays = {}
-        for kind in world.classes:
-            pool, rng = world.material(kind, observer=True), np.random.default_rng(seed(world.split, "observer"))
-            scopes = [Microscope.draw(rng) for _ in range(MICROSCOPES if kind.layer else len(pool))]
-            cuts = [lab.cut(kind, [pool[at % len(pool)]], HELD, SIZE, own, rng) for at, own in enumerate(scopes)]
-            arrays[kind.name] = np.array(cuts, np.uint8).reshape(-1, 2, SIZE, SIZE)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(path, **arrays)
+def pieces(lab: Lab, split: str, kind: Kind, count: int, observer: bool) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Names, images and label maps, from all the designs or images on one side."""
+    rng, found = np.random.default_rng(seed(split, "cover", kind.name, observer)), []
+    microscope, sources = instrument("backscatter", lab.data, rng), worlds(lab.data, split)[0].material(kind, observer)
+    for source in sources:
+        cut = list(lab.real(source, SIZE, rng)) if not kind.layer else []
+        bitmaps = [lab.layouts.bitmap(kind.library, source, name) for name in (kind.layer, "contact") if kind.layer]
+        for y, x in corners(layouts.extent(bitmaps[0]), SIZE, MARGIN, rng)[:count] if bitmaps else ():
+            top, contacts = (layouts.window(bitmap, y - MARGIN, x - MARGIN, SIZE + 2 * MARGIN) for bitmap in bitmaps)
+            labels = np.where(shrink(contacts) >= 0.5, 2, shrink(top) >= 0.5)
+            cut.append((microscope.image(np.maximum(0.8 * top, 1.6 * contacts), 0 * top, rng), labels))
+        cut = [pair for pair in cut if LEAST < (pair[1] > 0).mean() < 1 - LEAST][: -(-count // len(sources))]
+        found += [(f"{Path(source).name}#{number}", *pair) for number, pair in enumerate(cut)]
+    names, images, labels = zip(*(found[index] for index in rng.permutation(len(found))), strict=True)
+    return list(names), np.stack(images) / np.float32(255), np.stack(labels).astype(np.int8 if kind.layer else bool)
+
+
+def world(lab: Lab, split: str, real: bool) -> tuple[pyfedpriv.Priors, dict[str, Data]]:
+    """The observer's priors, and each class's lab."""
+    priors, labs = {}, {}
+    for kind in sorted(
+        [Kind(name) for name in SETS] if real else [Kind("sky130hd", name) for name in LAYERS],
+        key=lambda kind: kind.name,
+    ):
+        names, images, labels = pieces(lab, split, kind, 2 * HELD, True)
+        priors[kind.name] = Pairs(tuple(names), labels, images) if real else Masks(tuple(names), labels)
+        labs[kind.name] = tuple(
+            torch.from_numpy(values)[:, None].float() for values in pieces(lab, split, kind, HELD, False)[1:]
+        )
+    return priors, labs
+
+
+def bounds(auc: dict[str, Any] | None) -> str:
+    return "{auc:.2f} ({low:.2f} to {high:.2f})".format(**auc) if auc else ""
+
+
+def row_of(data: str, row: dict[str, Any]) -> dict[str, object]:
+    watched = row["many_rounds"]
     return {
-        name: Pairs(tuple(f"{at // HELD}#{at}" for at in range(len(own))), own[:, 1] > 0, own[:, 0] / np.float32(255))
-        for name, own in sorted(np.load(path).items())
+        "Data": data,
+        "Defence": f"`{row['defence']}`",
+        "Verdict": row["verdict"],
+        "Strongest AUC": f"{bounds(row['strongest'])}, {row['trials']} clients",
+        "Over ten rounds": f"{bounds(watched)}, {watched['clients']} clients" if watched else "",
+        "Dice by label": ", ".join(f"{dice:.3f}" for dice in row["dice_by_label"].values()),
+        "After the private rounds": ", ".join(f"{dice:.3f}" for dice in row["at_home"]["dice_by_label"].values()),
     }
 
 
-def pieces(lab: Lab, world: World, kind: Kind, count: int, *name: object) -> Data:
-    """One lab's pairs, from a design and a microscope of its own."""
-    rng = np.random.default_rng(seed(world.split, world.name, "cover", *name))
-    pairs = lab.cut(kind, world.sources([kind], rng)[0], count, SIZE, Microscope.draw(rng), rng)
-    images, masks = torch.from_numpy(rng.permutation(np.array(pairs, np.float32))).split(1, 1)
-    return images / 255, masks
-
-
-def defended(own: Data, priors: pyfedpriv.Priors, keep: str) -> Data:
-    """The public function has no naive way, and refuses pairs that it cannot draw. Both are measured all the same."""
-    if keep == "none":
-        return own
-    with suppress(pyfedpriv.InputError):
-        return pyfedpriv.cover(own, priors, keep=keep).tensors
-    forced = Client(*own).prepared(parse_defence(f"cover:keep={keep}"), priors, np.random.default_rng())
-    return forced.images, forced.labels
-
-
-def federated(world: World, clients: list[Data]) -> nn.Module:
-    torch.manual_seed(seed(world.split, world.name))
-    state = snapshot(model := getattr(models, world.model)())
-    for _ in range(ROUNDS):
-        sent = []
-        for own in clients:
-            model.load_state_dict(state)
-            recipes.adamw(model, *own, STEPS, RATE)
-            sent.append(snapshot(model))
-        state = {key: (sum(each[key] for each in sent) / len(sent)).to(value.dtype) for key, value in state.items()}
-    model.load_state_dict(state)
+def trained(start: nn.Module, clients: list[Data], rounds: int) -> nn.Module:
+    """FedAvg."""
+    model = copy.deepcopy(start)
+    for _ in range(rounds):
+        sent = [copy.deepcopy(model) for _ in clients]
+        for local, data in zip(sent, clients, strict=True):
+            train(local, *data)
+        model.load_state_dict({key: sum(m.state_dict()[key] for m in sent) / len(sent) for key in model.state_dict()})
     return model
 
 
 @torch.no_grad()
-def dice(model: nn.Module, images: Tensor, labels: Tensor) -> float:
-    found = model.eval()(images) > 0
-    return float(2 * (found * labels).sum() / (found.sum() + labels.sum()).clamp_min(1))
+def worst_dice(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    found, labels = model.eval()(images).argmax(1), labels[:, 0]
+    return min(
+        float(2 * ((found == n) & (labels == n)).sum() / ((found == n).sum() + (labels == n).sum())) for n in (1, 2)
+    )
 
 
-def look(images: Tensor, labels: Tensor) -> list[float]:
-    """What someone who was handed the whole training set would measure: its greys, its noise and its shapes."""
-    solid, traits = labels > 0, []
-    for axis in (2, 3):
-        edges, steps = solid.diff(dim=axis), images.diff(dim=axis)
-        traits += [edges.float().mean(), steps[edges].abs().mean().log(), steps[~edges].std().log()]
-    traits += [moment(images[part]) for part in (solid, ~solid) for moment in (torch.mean, torch.std)]
-    return [float(each) for each in (*traits, solid.float().mean())]
-
-
-def study(lab: Lab, world: World, priors: pyfedpriv.Priors, keep: str) -> dict[str, Any]:
-    """One federation under one setting: its Dice, and the observer's scores for fresh clients."""
-    members = [pieces(lab, world, kind, HELD + HELD_OUT, "member", kind.name) for kind in world.classes]
-    clients = [defended((images[:HELD], labels[:HELD]), priors, keep) for images, labels in members]
-    tests = [(images[HELD:], labels[HELD:]) for images, labels in members]
-    model = federated(world, clients)
-    record: dict[str, Any] = {"dice": np.mean([dice(model, *test) for test in tests]), "trials": []}
-    if keep in ("none", "imaging"):
-        alone = [federated(world, [own]) for own in clients]
-        scores = np.array([[dice(each, *test) for test in tests] for each in alone])
-        record |= {"alone_own": scores.diagonal().mean(), "alone_all": scores.mean()}
-    before, defence, replayer = snapshot(model), None if keep == "none" else f"cover:keep={keep}", None
-    task = pyfedpriv.make_task(getattr(models, world.model)(), priors, train=train)
-    for number in range(TRIALS[world.name[:-1]][keep]):
-        kind, rounds = world.classes[number % len(world.classes)], []
-        own = defended(pieces(lab, world, kind, HELD, "trial", number), priors, keep)
-        # Each federation begins its pooled clients at another class, so that they are even over the four.
-        pooled = keep in KEEPS[2:] and 0 <= number - 2 * (world.model == "group") < POOLED_CLIENTS
-        for _ in range(POOLED_ROUNDS if pooled else 1):
-            model.load_state_dict(before)
-            train(model, *own)
-            sent: State = snapshot(model)
-            update = pyfedpriv.Update(before, sent, defence=defence)
-            replays = REPLAYS if defence and kind.layer else FEW_REPLAYS
-            settings = pyfedpriv.Attack().updated({"client_size": len(own[0]), "replays": replays})
-            replayer = replayer or Replayer(Unmixer(task, update, priors, settings, 0, torch.device("cpu")), update)
-            rounds.append(dict(zip(replayer.unmixer.names, replayer.shares(update).tolist(), strict=False)))
-        record["trials"].append({"held": kind.name, "rounds": rounds, "look": look(*own)})
-    return record
-
-
-def worst(held: np.ndarray, scores: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The AUC of the class that shows most, and how often the held class has the highest score."""
-    found = max((auc_of(held == name, own) for name, own in scores.items()), key=lambda auc: auc.high + auc.auc)
-    top = np.array(list(scores))[np.argmax(list(scores.values()), 0)]
-    return found._asdict() | {"clients": len(held), "top_right": int((top == held).sum())}
-
-
-def counted(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """Trials are counted over all federations, each of whose scores have their own mean and spread taken out."""
-    row = {key: float(np.mean([each[key] for each in records])) for key in records[0] if key != "trials"}
-    row["dice_by_federation"] = [each["dice"] for each in records]
-    for name, rounds in (("one_round", 1), ("pooled", POOLED_ROUNDS)):
-        held, scores = [], defaultdict(list)
-        for record in records:
-            trials = [each for each in record["trials"] if len(each["rounds"]) >= rounds]
-            held += [each["held"] for each in trials]
-            for kind in trials[0]["rounds"][0] if trials else ():
-                own = np.array([np.mean([found[kind] for found in each["rounds"][:rounds]]) for each in trials])
-                scores[kind] += ((own - own.mean()) / own.std()).tolist()
-        row[name] = worst(np.array(held), {kind: np.array(own) for kind, own in scores.items()}) if held else None
-    trials = [(place, each["held"], each["look"]) for place, record in enumerate(records) for each in record["trials"]]
-    groups, held, looks = map(np.array, zip(*trials, strict=True))
-    if len(records) > 1:
-        reader = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
-        found = cross_val_predict(reader, looks, held, groups=groups, cv=LeaveOneGroupOut(), method="predict_proba")
-        row["shown_the_data"] = worst(held, dict(zip(sorted(set(held)), found.T, strict=True)))
+def joining(priors: pyfedpriv.Priors, labs: dict[str, Data], pairs: int) -> dict[str, object]:
+    """The worst label's Dice on a lab's own held-out pieces, after its private rounds, as a mean over the labs."""
+    own, tests = (
+        [tuple(side[part] for side in data) for data in labs.values()] for part in (np.s_[:pairs], np.s_[64:])
+    )
+    covers, start = [pyfedpriv.cover(data, priors, count=64).tensors for data in own], build(3)
+    ways = {
+        "Alone": [trained(start, [data], ROUNDS) for data in own],
+        "Alone, with its cover": [trained(start, [data], ROUNDS) for data in covers],
+        "Federated": [trained(start, own, ROUNDS)] * len(own),
+        "Federated under cover": [trained(start, covers, ROUNDS)] * len(own),
+    }
+    row: dict[str, object] = {"A lab's pairs": pairs}
+    for name, found in ways.items():
+        at_home = [trained(model, [data], PRIVATE_ROUNDS) for model, data in zip(found, own, strict=True)]
+        row[name] = f"{np.mean([worst_dice(model, *test) for model, test in zip(at_home, tests, strict=True)]):.3f}"
     return row
 
 
-def cell(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{auc:.2f} ({low:.2f} to {high:.2f}), top {top_right}/{clients}".format(**value)
-    return "" if value is None else f"{value:.3f}"
-
-
 @click.command(help=__doc__)
-@click.argument("data", type=click.Path(path_type=Path))
-@click.option("--out", type=click.Path(path_type=Path), required=True, help="Keeps the priors and each study.")
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=click.Path(path_type=Path), default="out/lab", help="Keeps each defence's trials.")
 @click.option("--split", type=click.Choice(["tune", "report"]), default="report")
-@click.option("--only", multiple=True, help="Only the studies whose name, such as 'design0 imaging', has this in it.")
-def main(data: Path, out: Path, split: str, only: list[str]) -> None:
-    torch.set_num_threads(1)
-    cv2.setNumThreads(1)
-    lab, known = Lab(data, out / "cache", seed(split)), {world.name: world for world in worlds(data, split)}
-    records = defaultdict(list)
-    for kind, names in WORLDS.items():
-        for world, keep in ((known[name], keep) for keep in KEEPS for name in names if name in known):
-            path = out / split / f"{world.name} {keep}.json"
-            if not path.exists() and any(part in path.stem for part in only or [""]):
-                priors = observer_priors(lab, world, out / split / f"{kind}.npz")
-                write_whole(path, json_bytes(study(lab, world, priors, keep)))
-                click.echo(f"Finished {path.stem}", err=True)
-            if path.exists():
-                records[f"{kind} {keep}"].append(json.loads(path.read_bytes()))
-    rows = {name: counted(own) for name, own in records.items()}
-    columns = ("dice", "alone_own", "alone_all", "one_round", "pooled", "shown_the_data")
-    table(["case", *columns], [[name, *(cell(row.get(key)) for key in columns)] for name, row in rows.items()])
-    if split == "report" and not only:
-        result = {"format": 1, "machine": machine(torch.device("cpu")), "cases": rows}
-        write_whole(RESULTS / "cover.json", json_bytes(result))
+@click.option("--quick", is_flag=True, help="Only whether joining pays, for labs with 16 pairs.")
+def main(data: Path, out: Path, split: str, quick: bool) -> None:
+    lab, rows = Lab(data, out / "cache", seed(split)), []
+    designs = world(lab, split, False)
+    table = [joining(*designs, pairs) for pairs in ((16,) if quick else (4, 16, 64))]
+    for real, keeps, minutes in () if quick else ((False, ("imaging", "layouts"), 16), (True, ("imaging",), 8)):
+        priors, labs = world(lab, split, True) if real else designs
+        datasets = {name: TensorDataset(*pairs) for name, pairs in labs.items()}
+        result = pyfedpriv.defend(
+            priors, datasets, [f"cover:keep={keep}" for keep in keeps],
+            task=pyfedpriv.make_task(build(3 - real), priors, train=train), out=out / "cover" / split / f"real-{real}",
+            rounds=ROUNDS, images=48, trials=200, minutes=minutes, force=True,
+        )  # fmt: skip
+        rows += [row_of("Real SEM sets" if real else "Designs", row) for row in result["defences"]]
+    publish("cover", {"When joining pays: the worst label's Dice": table} | ({"Cover": rows} if rows else {}))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Library:
     layers: dict[str, Layer]
 
 
-SKY130 = {"metal": (67, 20), "diffusion": (65, 20), "poly": (66, 20), "met1": (68, 20)}
+SKY130 = {"metal": (67, 20), "diffusion": (65, 20), "poly": (66, 20), "met1": (68, 20), "contact": (66, 44)}
 LIBRARIES = {
     "sky130hd": Library("cells/sky130hd.gds", 120, 2.72, (81, 4), SKY130),
     "sky130hdll": Library("cells/sky130hdll.gds.gz", 120, 2.72, (81, 4), SKY130),

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from ..core.auc import bounded
 from ..data.candidates import Priors
 from ..federated.truth import Held
-from .auc import bounded
 
 
 def held_classes(held: list[Held], priors: Priors) -> list[str]:

@@ -245,15 +245,12 @@ class Observer:
                 if (label := settings.unmixing.single_cells) is not None:
                     cells = self._cells(label, unmixed, chain([update], earlier), progress)
         if self._inverts:
-            inversion, leading = settings.inversion, None
-            if unmixed:
-                leading = [
-                    name for name, estimate in unmixed.estimates.items() if estimate.share > estimate.present_above
-                ]
+            inversion = settings.inversion
+            if unmixed:  # Tuned towards the class that was found, the pictures would only echo the verdict.
                 per_class = inversion.per_class or max(2, _PRIORS_TO_LOOK_AT // len(self._priors))
-                inversion = dataclasses.replace(inversion, per_class=per_class)
+                inversion = dataclasses.replace(inversion, per_class=per_class, tune=False)
             reconstruction = invert(
-                self._task, update, self._priors, inversion, leading, seed=self._seed, device=self._device,
+                self._task, update, self._priors, inversion, seed=self._seed, device=self._device,
                 progress=progress,
             )  # fmt: skip
         about = {"round": update.round, "clients": list(update.clients), "simulated": False}

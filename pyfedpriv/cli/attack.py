@@ -50,9 +50,14 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--participant",
-    type=click.IntRange(min=0),
-    metavar="K",
-    help="Attack a secure mean as client K, who knows its own update.",
+    type=options.NumberOrFile(),
+    metavar="K|FILE",
+    help="Attack a mean as a client, who knows its own update: client K of --run, or the one that sent FILE.",
+)
+@click.option(
+    "--participant-share",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="With a FILE there: that client's weight in the mean, which --after then holds.",
 )
 @options.model
 @click.option("--before", type=options.PATH, metavar="FILE", help="The weights that the client started from.")
@@ -75,7 +80,8 @@ def attack(
     client: tuple[int | str, ...],
     round: int | str | None,
     pool: int | None,
-    participant: int | None,
+    participant: int | Path | None,
+    participant_share: float | None,
     model: str | None,
     before: Path | None,
     after: Path | None,
@@ -98,6 +104,9 @@ def attack(
     values = options.given(values)
     settings = Experiment().updated(PRESETS.get(preset or "", {}) | values)
     sent = options.given({"after": after, "difference": difference, "gradient": gradient})
+    own, participant = (participant, None) if isinstance(participant, Path) else (None, participant)
+    if (own is None) != (participant_share is None) or (own and not after):
+        raise InputError("Give --participant FILE with --participant-share, and the mean that came back as --after.")
     picks = {"client": client or None, "round": round, "pool": pool, "participant": participant}
     refuse_sources(options.given({"run": run, "model": model, "before": before} | sent | picks), options.flag)
     refuse_unused(values, model, run or before, options.flag)
@@ -139,6 +148,9 @@ def attack(
         job = partial(attack_observed, updates, module, priors, settings.attack_alone())
     elif before and module is not None:
         update = from_checkpoints(module, settings, before, **sent)
+        if own and participant_share:
+            mine = from_checkpoints(module, settings, before, after=own).update.sent
+            update = dataclasses.replace(update, update=update.update.less_own(mine, participant_share))
         job = partial(attack_observed, [update], module, priors, settings.attack_alone())
     else:
         if round is not None and round > settings.simulation.training.rounds:

@@ -19,7 +19,7 @@ from .printing import display
     type=click.Choice(list(GIVES_AWAY), case_sensitive=False),
     default="imaging",
     show_default=True,
-    help="Keep only how your images look, or also your layouts, among the public ones.",
+    help="Keep at most how your images look, or also your layouts, among the public ones.",
 )
 @click.option(
     "--count",
@@ -37,8 +37,8 @@ from .printing import display
 def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, size: int | None, force: bool) -> None:
     """Write data to train on in place of your own, so that your updates do not tell which class you hold.
 
-    Its masks come from all classes of the priors, and its images are drawn to look like yours. The random numbers are
-    your secret, so there is no seed. Make it once, and use it in every round.
+    Its masks come from all classes of the priors, and its images from a public family of microscopes. The random
+    numbers are your secret, so there is no seed. Make it once, and use it in every round.
     """
     for flag, source in (("--client", client), ("--priors", folder)):
         if out.resolve().is_relative_to(source.resolve()):
@@ -62,6 +62,7 @@ def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, s
         f"{', '.join(priors)}. They keep {result['own_layouts_kept']:,} of your {result['own_pairs']:,} layouts, and "
         "all their images are drawn. pixels.toml lists the masks' values"
         f"{', and private/preview.png shows some of them below real ones' * result['fitted_to_real_images']}.\n"
-        f"Train on them alone, in every round. {result['gives_away']}\n"
+        f"Train on them alone, in every round. Afterwards, train the last model on your own pairs, and never send it. "
+        f"{result['gives_away']}\n"
         f"Next: audit a round with --defence cover:keep={keep}, and see what it costs with 'pyfedpriv defend'."
     )

@@ -12,7 +12,12 @@ from . import options
 from .printing import display
 
 
-@click.command(cls=options.Command, settings=[Trial()], without=["defence"], first="--priors --client --defence --out")
+@click.command(
+    cls=options.Command,
+    settings=[Trial()],
+    without=["defence"],
+    first="--priors --client --model --train --minutes --out",
+)
 @options.priors
 @options.clients(required=False)
 @click.option(
@@ -28,16 +33,24 @@ from .printing import display
     type=click.FloatRange(0, 1),
     default=0.05,
     show_default=True,
-    help="A defence that costs more Dice than this ruins the model.",
+    help="A defence that costs any label more Dice than this, or as much of --metric, ruins the model.",
+)
+@click.option(
+    "--minutes",
+    type=click.FloatRange(0, 100_000, min_open=True),
+    default=10,
+    show_default=True,
+    help="The budget. Most of it goes to the defences whose verdict is still open.",
 )
 @options.model
 @options.weights
 @options.workers
 @options.common()
 def defend(folder: Path, **flags: Any) -> None:
-    """Find which defence stops the attack on a federation, and what it costs. Repeat the command to resume.
+    """Assess a federation: what others learn, what stops it, and whether to join.
 
-    With one --client, the others are drawn from the priors. With none, there is a client for each class.
+    Repeat the command to resume. With one --client, the others are drawn from the priors. With none, there is a
+    client for each class.
     """
     values = options.given({name: flags.pop(name, None) for name in Trial().flat()})
     settings = Trial().updated(values)
@@ -47,11 +60,10 @@ def defend(folder: Path, **flags: Any) -> None:
     refuse_unused(values, flags["model"], spell=options.flag)
     refuse_replaced(values, options.flag)
 
-    from ..core.devices import choose_device
     from ..sweep import executors
     from ..sweep.defending import compare_defences
 
-    choose_device(flags["device"])
+    executor = executors.Local(flags["device"], flags["workers"], 1)
     inputs = {
         "priors": str(folder),
         "clients": list(map(str, flags["clients"])),
@@ -65,8 +77,11 @@ def defend(folder: Path, **flags: Any) -> None:
             inputs,
             defences,
             flags["out"],
-            lambda: executors.Local(flags["device"], flags["workers"], 1),
+            lambda: executor,
             dice_loss=flags["dice_loss"],
+            minutes=flags["minutes"],
+            workers=executor.workers,
+            announce=display.note,
             force=flags["force"],
             command=options.command_line(),
             progress=progress,
@@ -88,6 +103,6 @@ def _print(result: dict[str, Any]) -> None:
         display.note(f"Warning: {note}")
     for note in result["not_tried"]:
         click.echo(f"Not tried: {note}")
-    for line in filter(None, [*map(answer, result["questions"].values()), result["worth_federating"]]):
+    for line in filter(None, map(answer, result["questions"].values())):
         click.echo(line)
-    click.echo("\n".join([f"{result['summary']} {result['action']}", *result["apply"]]))
+    click.echo("\n".join([f"{result['summary']} {result['action']}", *result["apply"], "", *result["lines"]]))

@@ -62,6 +62,13 @@ class NumberOrAll(click.ParamType):
         return int(value)
 
 
+class NumberOrFile(click.ParamType):
+    name = "number or file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | Path:
+        return int(value) if str(value).isdecimal() else Path(value)
+
+
 def out(default: str | None = None) -> Decorator:
     choice: dict[str, Any] = {"default": default, "show_default": True} if default else {"required": True}
     return click.option("--out", type=PATH, metavar="DIR", help="The folder to write.", **choice)

@@ -1,7 +1,7 @@
 """What an observer sees of one round, and the checkpoints it comes in."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -44,6 +44,16 @@ class Update:
     def difference(self, model: nn.Module) -> State:
         """before - sent, for each parameter that moved."""
         return {name: self.before[name].float() - self.sent[name].float() for name in self.moved(model)}
+
+    def less_own(self, own: State, share: float) -> "Update":
+        """The others' mean, as a client works it out from this mean, its `own` weights and its `share` of the mean."""
+        rest = {}
+        for name, value in self.sent.items():
+            start = self.before[name].double()
+            rest[name] = start + (value.double() - start - share * (own.get(name, start).double() - start)) / (
+                1 - share
+            )
+        return replace(self, sent=rounded_like(rest, self.before))
 
     def as_trained(self, model: nn.Module) -> nn.Module:
         """A copy at the starting weights, in training. A BatchNorm that counted no batch while others did is frozen."""

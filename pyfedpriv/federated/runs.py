@@ -11,7 +11,7 @@ from torch import nn
 from ..core.errors import InputError
 from ..core.output.folders import json_bytes, read_versioned
 from ..core.output.written import MANIFEST, TRUTH
-from ..core.update import Update, listing, read_checkpoint, rounded_like, write_checkpoint
+from ..core.update import Update, listing, read_checkpoint, write_checkpoint
 from ..data.images.files import size_text
 from ..defences import DefenceChain, parse_defence
 from ..defences.user_defined import UserDefined
@@ -197,14 +197,8 @@ class Run:
                 "--participant is for runs of `simulate --defence secure`."
             )
         with _intact(self.folder / MANIFEST):
-            weight, state = float(entry["weight"]), read_checkpoint(self.folder / entry["sent"])
-            moved = {name: value.double() - mean.before[name] for name, value in mean.sent.items()}
-            rest = {
-                name: mean.before[name] + (change - weight * (state[name].double() - mean.before[name])) / (1 - weight)
-                for name, change in moved.items()
-            }
-        others = tuple(client for client in mean.clients if client != participant)
-        return dataclasses.replace(mean, sent=rounded_like(rest, mean.before), clients=others)
+            rest = mean.less_own(read_checkpoint(self.folder / entry["sent"]), float(entry["weight"]))
+        return dataclasses.replace(rest, clients=tuple(client for client in mean.clients if client != participant))
 
     def held(self, clients: tuple[int, ...]) -> list[Held] | None:
         """What those clients held, unless the truth was taken away."""

@@ -39,7 +39,7 @@ def attack_files(result: Result, command: str | None = None) -> dict[str, bytes]
                 strict=True,
             )
             figures["dice"] = _alone(_dice, result, reconstruction)
-            if result.metrics:
+            if result.metrics and not result.unmixed:
                 figures["roc"] = _alone(_roc, result.members, reconstruction.scores)
         if result.cells and np.unique(result.cell_members).size == 2:
             figures["cells"] = _alone(_roc, result.cell_members, result.cells.scores)
@@ -136,9 +136,10 @@ def _roc(axes: Axes, members: np.ndarray, scores: np.ndarray) -> None:
 
 
 def _scores(result: Result, reconstruction: Reconstruction) -> Figure:
-    figure = Figure((8 if result.metrics else 5, 3.2), layout="constrained")
-    axes = figure.subplots(1, 2 if result.metrics else 1, squeeze=False)[0]
+    ranks = bool(result.metrics and not result.unmixed)
+    figure = Figure((8 if ranks else 5, 3.2), layout="constrained")
+    axes = figure.subplots(1, 1 + ranks, squeeze=False)[0]
     _dice(axes[0], result, reconstruction)
-    if result.metrics:
+    if ranks:
         _roc(axes[1], result.members, reconstruction.scores)
     return figure

@@ -1,7 +1,6 @@
 """The folder that `cover` writes: the pairs, a record, and a picture of real images above drawn ones."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from ..data.candidates import Pairs, Priors
 from ..data.images import hints
 from ..data.images.files import read_image
 from ..data.images.mask_files import mask_bytes, read_mask
-from ..defences.cover.drawing import KEPT
 from ..defences.cover.planning import plan_cover
 from ..defences.cover.step import GIVES_AWAY
 
@@ -58,12 +56,12 @@ def write_cover(
     """Write a client's cover to `images/` and `masks/`, and return the contents of `result.json`."""
     _refuse_mixing(out)
     secret = plan_cover(holding, priors, keep, count, size)
-    masks, lookalike = secret.cover.masks, secret.cover.lookalike
+    masks = secret.cover.masks
     with staged(out, marker=RESULT, force=force) as stage, ThreadPoolExecutor(joblib.cpu_count()) as threads:
 
         def write(start: int, generator: np.random.Generator) -> int:
             some = masks[start : start + _SHARE]
-            for at, image in enumerate(np.concatenate(list(lookalike.groups(some, generator))), start):
+            for at, image in enumerate(secret.cover.images(generator, slice(start, start + _SHARE)), start):
                 (stage / "images" / cover_name(at)).write_bytes(_png(image))
                 (stage / "masks" / cover_name(at)).write_bytes(mask_bytes(masks[at]))
             return start + len(some)
@@ -87,7 +85,6 @@ def write_cover(
             "own_layouts_kept": len(secret.cover.kept),
             "own_priors_left_out": secret.left_out,
             "fitted_to_real_images": real,
-            "microscope": {name: value for name, value in asdict(lookalike.microscope).items() if name in KEPT},
             "warnings": secret.warnings,
             "gives_away": GIVES_AWAY[keep],
         }

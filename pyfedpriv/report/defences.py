@@ -5,19 +5,15 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..defences import NONE, parse_defence
+from ..defences import NONE
 from ..defences.dpsgd import privacy_text
 from ..studies.defending.advice import MEANINGS, least_dice
+from ..studies.defending.lines import NEVER_TRIED, described
 from ..studies.defending.questions import HELD_BELOW
 from .figures import drawing, png
 from .templates import data_uri, render
 
 _COLOURS = {"held": "#1b7f4b", "leaks": "#b3261e", "inconclusive": "#b07d00"}
-
-
-def described(defence: str) -> str:
-    text = ", then ".join(step.described() for step in parse_defence(defence).steps) or "no defence: the control"
-    return text[0].upper() + text[1:]
 
 
 def bounds(auc: dict[str, Any] | None) -> str:
@@ -94,6 +90,12 @@ def defence_files(result: dict[str, Any], command: str) -> dict[str, bytes]:
     picture = trade_off(result)
     helpers = {"answer": answer, "bounds": bounds, "cells": cells, "described": described, "privacy_text": privacy_text}
     page = render(
-        "defences.html", result=result, picture=data_uri(picture), meanings=MEANINGS, command=command, **helpers
+        "defences.html",
+        result=result,
+        picture=data_uri(picture),
+        meanings=MEANINGS,
+        never_tried=NEVER_TRIED,
+        command=command,
+        **helpers,
     )
     return {"trade-off.png": picture, "report.html": page}

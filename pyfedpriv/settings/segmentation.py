@@ -91,7 +91,9 @@ class Inversion(Settings):
     layer_power: float = setting(1.5, "Weigh each layer's cosine by its length to this power.", low=0, high=4)
     blur: int = setting(None, "Side of the Gaussian blur before Otsu's threshold; odd.", low=1, high=99)
     morphology: int = setting(None, "Side of the opening and closing; odd.", low=1, high=99)
-    tune: bool = setting(None, "Choose lambda_dummy, blur and morphology from the update, unless one is given.")
+    tune: bool = setting(
+        None, "With --method inversion, choose lambda_dummy, blur and morphology, unless one is given."
+    )
     term: str | None = setting(None, "An extra loss term of your own.", metavar="FILE.py:FUNCTION")
     term_weight: float = setting(1.0, "Weight of that term.")
     attack: str | None = setting(None, "Your own reconstruction in place of ours.", metavar="FILE.py:FUNCTION")

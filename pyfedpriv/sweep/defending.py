@@ -1,8 +1,10 @@
 """The study of defences: a sweep with a point for each, and the advice that their results give together."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from numbers import Integral
+from dataclasses import replace
+from numbers import Integral, Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -26,7 +28,9 @@ from ..settings.base import SPELLINGS
 from ..settings.conflicts import refuse_replaced, refuse_unused
 from ..studies.defending import advice
 from ..studies.defending.applying import lines_to_apply
-from ..studies.defending.ladder import first_length, ladder
+from ..studies.defending.budget import affordable, allowances, least_seconds
+from ..studies.defending.ladder import first_length, ladder, round_seconds
+from ..studies.defending.lines import five_lines, left_untried
 from . import driver, executors
 from .jobs.base import Reader
 from .jobs.defend import DefendJob
@@ -58,8 +62,11 @@ def compare_defences(
     start: Callable[[], executors.Executor],
     *,
     dice_loss: float,
+    minutes: float,
+    workers: int = 1,
     force: bool = False,
     command: str = "",
+    announce: Callable[[str], None] = lambda plan: None,
     progress: Progress = silent,
 ) -> dict[str, Any]:
     """Try each defence and write the report, for the command and for Python alike. A second call resumes.
@@ -71,9 +78,12 @@ def compare_defences(
         defences: What to try. Without any, it tries the usual ones that fit the model.
         out: The folder of the points and the report.
         start: Starts whatever runs the points.
-        dice_loss: A defence that costs more Dice than this ruins the model.
+        dice_loss: A defence that costs any label more Dice than this ruins the model.
+        minutes: The budget. Usual defences that do not fit are left out, and attacks are cut short.
+        workers: How many points run at a time.
         force: Whether to replace a result for other settings.
         command: What the report quotes as the way to repeat it.
+        announce: Is told the plan before the work starts.
         progress: Is told of each finished point.
 
     Returns:
@@ -89,7 +99,10 @@ def compare_defences(
         bool(task.train),
         roles.can_cover,
     )
-    sweep = _planned(values, chosen, reader)
+    pace = round_seconds(roles, settings.simulation, task, inputs["seed"])
+    least = least_seconds(pace, len(roles.training), settings.simulation.training.rounds)
+    fitting = chosen if defences else affordable(chosen, least, minutes, workers)
+    sweep = _planned(values, fitting, reader)
     with locked(out):
         stored = read_versioned(out / _RESULT, advice.FORMAT) if (out / _RESULT).exists() and not force else None
         if stored and not defences:  # It keeps its list, as the usual one changes with the release.
@@ -100,7 +113,20 @@ def compare_defences(
                 f"{out} holds the result for other settings. Give another --out, or --force to replace it; "
                 "settings that are the same will not run again."
             )
-        store = Store(out, beside_files=force)
+        tried = [parse_defence(point.label["defence"]) for point in sweep.points]
+        not_tried += [
+            f"{defence}, for lack of time. Give more --minutes."
+            for defence in chosen
+            if defence not in tried and not stored
+        ]
+        seconds = allowances(tried, minutes, workers)
+        points = [
+            replace(point, plan=replace(point.plan, unkeyed={"seconds": s}))
+            for point, s in zip(sweep.points, seconds, strict=True)
+        ]
+        needed = max(minutes, least * -(-len(points) // workers) / 60)
+        announce(f"Trying {listing(tried[1:], 10)} beside no defence, in at most about {math.ceil(needed)} minutes.")
+        sweep, store = replace(sweep, points=points), Store(out, beside_files=force)
         errors = driver.run_sweep(sweep, store, start, progress)
         for point in sweep.points:
             if point.key in errors:
@@ -110,7 +136,9 @@ def compare_defences(
         result |= {
             "points": keys,
             "dice_loss": dice_loss,
-            "not_tried": not_tried,
+            "minutes": minutes,
+            "lines": five_lines(result),
+            "not_tried": [*not_tried, *left_untried(result)],
             "clients": [holding.label for holding in roles.training],
             "warnings": [*result["warnings"], *plan.notes, *store.warnings(keys)],
             "settings": settings.flat() | (task.about if inputs.get("task") else {}) | named,
@@ -145,6 +173,7 @@ def defend(
     task: Task | None = None,
     out: str | Path | None = None,
     dice_loss: float = 0.05,
+    minutes: float = 10,
     seed: int = 0,
     device: str | torch.device = "auto",
     force: bool = False,
@@ -162,7 +191,8 @@ def defend(
         defences: What to try, each as text or a `Defence`. A list among them is one defence of several steps.
         task: Your model with its recipe, from `make_task`. Without it, the built-in segmenter is trained.
         out: A folder for `result.json`, the page and each defence's trials.
-        dice_loss: A defence that costs more Dice than this ruins the model.
+        dice_loss: A defence that costs any label more Dice than this ruins the model.
+        minutes: The budget of time.
         seed: Seeds every random choice.
         device: Where to compute.
         force: Whether to replace a result for other settings in `out`.
@@ -180,6 +210,8 @@ def defend(
     executor = executors.InProcess(choose_device(device))
     if not isinstance(seed, Integral) or seed < 0 or not 0 <= dice_loss <= 1:
         raise InputError(f"seed must be a whole number from 0, and dice_loss in 0..1, not {seed!r} and {dice_loss!r}.")
+    if not isinstance(minutes, Real) or not 0 < minutes < math.inf:
+        raise InputError(f"minutes must be a number above 0, not {minutes!r}.")
     holdings = []
     if isinstance(clients, Dataset | Mapping):
         datasets = clients if isinstance(clients, Mapping) else {"the client": clients}
@@ -199,5 +231,13 @@ def defend(
     asked = [defences] if isinstance(defences, str | Defence) else defences
     with nullcontext(str(out)) if out else TemporaryDirectory() as folder:
         return compare_defences(
-            trial, inputs, asked, Path(folder), lambda: executor, dice_loss=dice_loss, force=force, progress=progress
+            trial,
+            inputs,
+            asked,
+            Path(folder),
+            lambda: executor,
+            dice_loss=dice_loss,
+            minutes=float(minutes),
+            force=force,
+            progress=progress,
         )

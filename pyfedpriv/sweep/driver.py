@@ -86,7 +86,13 @@ def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progres
         while left:
             while executor.has_room() and (work := next_work()):
                 key, point = work
-                order = Order(sweep.job, point.plan.values, tuple(point.plan.inputs), key != point.key, release)
+                order = Order(
+                    sweep.job,
+                    point.plan.values | point.plan.unkeyed,
+                    tuple(point.plan.inputs),
+                    key != point.key,
+                    release,
+                )
                 shared = store.shared(point.shared_key).read_bytes() if point.shared_key and key == point.key else None
                 running[executor.submit(order, shared, list(point.plan.inputs.values()))] = key
                 tries[key] += 1

@@ -35,6 +35,8 @@ class Executor(Protocol):
 class InProcess:
     """Runs one point at a time in the caller's process, whose objects need be in no file. An error stops it."""
 
+    workers = 1
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._uncollected = False
@@ -81,6 +83,7 @@ class Local:
         else:
             devices = [str(chosen)] * (max(1, joblib.cpu_count() // threads) if chosen.type == "cpu" else 1)
         self._devices = [devices[index % len(devices)] for index in range(workers or len(devices))]
+        self.workers = len(self._devices)
         self._threads, self._context = threads, multiprocessing.get_context("spawn")
         self._lifeline = self._context.Pipe(duplex=False)
         self._pools: dict[int, ProcessPoolExecutor] = {}

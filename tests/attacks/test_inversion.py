@@ -9,7 +9,6 @@ from pyfedpriv import InputError, Inversion, Update
 from pyfedpriv.attacks.inversion import stopping, tuning
 from pyfedpriv.attacks.inversion.descent import starting_images
 from pyfedpriv.attacks.inversion.dice import trivial_scores
-from pyfedpriv.attacks.inversion.engines.reference import Reference
 from pyfedpriv.attacks.inversion.expected import centred
 from pyfedpriv.attacks.inversion.objective import build_objective, matching_loss, total_variation
 from pyfedpriv.chips.synthetic import synthetic_priors
@@ -115,15 +114,6 @@ def test_tuning_prefers_scores_that_set_the_leading_class_apart():
     assert apart > close > 0 == tuning.separation(spread, leading | True)
 
 
-def test_tuning_keeps_a_pull_only_while_the_leading_class_ranks_on_top():
-    leading, spread = np.arange(8) < 4, np.tile([0, 0.02], 4)
-    wide, narrow, lost = (0.5 + gap * leading + spread for gap in (0.4, 0.1, 0.01))
-    assert tuning.merit(narrow, leading, -50) > tuning.merit(wide, leading, 0) > tuning.merit(lost, leading, -50)
-    assert tuning.suffices(narrow, leading, -50)
-    assert not tuning.suffices(lost, leading, -50) and not tuning.suffices(wide, leading, 0)
-    assert [each[0].lambda_dummy for each in tuning.settings_to_try(Inversion(), 50)] == [-50, -30, 0]
-
-
 def test_noise_and_white_on_masks_that_are_half_full():
     masks = np.arange(64)[:, None] < np.full((1, 1, 64), 32)
     scores = trivial_scores(np.concatenate([masks, ~masks]), 1, 1)
@@ -148,13 +138,10 @@ def test_it_names_the_layer_in_both_directions(federation, client):
     assert held["score"] > max(held["trivial_scores"].values())
 
 
-@pytest.mark.parametrize(("push", "needed"), [(1e6, 1.5e6), (-1e6, 0)])
-def test_the_pull_outweighs_a_known_push_by_half(federation, push, needed):
-    priors, _, task, updates = federation
-    pixels = np.concatenate([masks.pixels[:1] for masks in priors.values()])
-    masks, images = torch.from_numpy(pixels)[:, None].float(), starting_images(pixels, task.image_shape, "random", 0)
-    objective = build_objective(task, updates[1], Inversion(lambda_dummy=push), images[:1], masks[:1])
-    assert tuning.needed_pull(objective, Reference(objective), images, masks, np.array(list(priors))) == needed
+def test_the_default_audit_pulls_no_picture_towards_its_prior(federation):
+    priors, settings, task, updates = federation
+    result = attack_client(task, updates[1], priors, settings.updated({"method": "auto", "per_class": 2, "batches": 3}))
+    assert (result.reconstruction.tried, result.reconstruction.chosen["lambda_dummy"]) == (1, 0)
 
 
 def test_the_papers_objective_reconstructs_the_mask_and_not_its_negative(federation):

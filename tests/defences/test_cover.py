@@ -14,9 +14,11 @@ from pyfedpriv import InputError
 from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.chips.sem.microscope import Microscope
 from pyfedpriv.chips.synthetic import synthetic_priors
-from pyfedpriv.data.candidates import Batch, Masks
+from pyfedpriv.data.candidates import Batch, Masks, Pairs
 from pyfedpriv.data.images.pairs import read_pairs
-from pyfedpriv.defences.cover.drawing import KEPT, Cover, Lookalike, covered
+from pyfedpriv.defences.cover import family
+from pyfedpriv.defences.cover.drawing import Cover, covered
+from pyfedpriv.defences.cover.family import KEPT, Lookalike
 from pyfedpriv.studies.defending.applying import lines_to_apply
 
 SCOPE = Microscope(0.3, 0.3, 0.55, 0.2, 0.1, 0, 0.05, 0.02, 0.01, 0.05, 0.5, 0, 0, 0)
@@ -213,16 +215,42 @@ def test_an_audit_says_that_no_class_stands_out_and_finds_a_client_that_only_cla
 
 def test_defend_from_python_for_one_lab(cli, folders, cells):
     task = pyfedpriv.make_task(segmenter(), cells, train=train)
-    result = pyfedpriv.defend("cells", "lab", "cover:keep=imaging", task=task, rounds=20, trials=24, pool=2, out="out")
+    result = pyfedpriv.defend("cells", "lab", "cover:keep=imaging", task=task, rounds=20, trials=60, pool=2, out="out")
     control, cover = result["defences"]
     assert result["clients"] == ["metal", "diffusion"]
     assert control["verdict"] == "leaks" and cover["strongest"]["low"] < 0.65
-    assert cover["dice"] > control["dice"] - 0.1 and cover["many_rounds"]["rounds"] == 2
+    assert cover["dice"] > control["trivial_dice"] + 0.2 and cover["many_rounds"]["rounds"] == 10
     assert control["images"]["low"] > 0.55 > cover["images"]["low"]
-    assert result["alone"]["plain"]["own"] > control["trivial_dice"] and "Federating" in result["worth_federating"]
+    assert result["alone"]["plain"]["own"] > control["trivial_dice"] and "Joining" in result["worth_federating"]
     assert "Training alone, with cover" in Path("out/report.html").read_text()
     with pytest.raises(InputError, match="no setting round"):
         pyfedpriv.defend(cells, round=1)
+
+
+def real_sets():
+    """Two classes, each with a microscope that no other has."""
+    scopes = {"metal": SCOPE, "diffusion": replace(SCOPE, ground=0.8, contrast=-0.5, noise=0.02)}
+    names = tuple(f"image{number % 4}#{number}" for number in range(24))
+    pairs = {name: synthetic_priors(24, 16, seed=2)[name].pixels for name in sorted(scopes)}
+    return scopes, {
+        name: Pairs(names, masks, scopes[name](masks, np.random.default_rng(0))) for name, masks in pairs.items()
+    }
+
+
+def test_every_client_s_cover_shows_the_microscopes_of_all_real_priors():
+    scopes, priors = real_sets()
+    for name, scope in scopes.items():
+        images, masks = pyfedpriv.cover(tensors(lab(name, scope=scope)), priors, count=64).tensors
+        darker = [image[mask > 0].mean() < image[mask == 0].mean() for image, mask in zip(images, masks, strict=True)]
+        assert np.mean(darker) == pytest.approx(0.375, abs=0.04)
+
+
+def test_a_cover_whose_images_would_name_the_class_is_refused(monkeypatch):
+    scopes, priors = real_sets()
+    for name, value in (("_RANDOM", 1), ("_MOST_UNLIKE", np.inf), ("_LEARNT_PART", 0)):
+        monkeypatch.setattr(family, name, value)
+    with pytest.raises(InputError, match="would not hide the class"):
+        pyfedpriv.cover(tensors(lab("metal", scope=scopes["metal"])), priors)
 
 
 def test_the_recommended_lines_run(cli, folders):

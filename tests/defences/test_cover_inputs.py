@@ -15,7 +15,7 @@ from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.chips.sem.imaging_fit import require_paired
 from pyfedpriv.data.candidates import Batch, Masks, Pairs
 from pyfedpriv.data.images.files import read_image
-from pyfedpriv.defences.cover.drawing import Lookalike
+from pyfedpriv.defences.cover.family import Lookalike
 from pyfedpriv.defences.cover.overlap import own_layouts, with_stand_ins
 from pyfedpriv.studies.defending.roles import assign_roles
 

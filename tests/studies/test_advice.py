@@ -2,9 +2,12 @@ import numpy as np
 import pytest
 from scipy.special import ndtri
 
-from pyfedpriv.audit.auc import auc_of, bounded
+from pyfedpriv.core.auc import auc_of, bounded
+from pyfedpriv.defences import parse_defence
 from pyfedpriv.report.defences import answer
 from pyfedpriv.studies.defending.advice import advise
+from pyfedpriv.studies.defending.budget import affordable, allowances
+from pyfedpriv.studies.defending.lines import five_lines
 
 
 def point(defence, dice, *aucs, trials=80, sent=100, diverged=None):
@@ -104,14 +107,42 @@ def test_the_naive_cover_and_one_that_leaks_over_many_rounds_are_not_recommended
     points = [point("cover:keep=pairs", 0.9, 0.5), point("cover:keep=layouts", 0.9, 0.5) | watched]
     result = advise([point("none", 0.9, 1.0), *points, point("cover:keep=imaging", 0.88, 0.5)], 0.05)
     assert (verdicts(result)["cover:keep=layouts"], result["recommended"]) == ("leaks", "cover:keep=imaging")
-    assert "your microscope" in result["action"]
+    assert "the size of the set" in result["action"]
 
 
-@pytest.mark.parametrize(("covered", "saying"), [(0.7, "gains on all clients' images."), (0.9, "gains nothing")])
+@pytest.mark.parametrize(("covered", "saying"), [(0.7, "gains on all clients' images:"), (0.9, "gains nothing")])
 def test_federating_is_weighed_against_training_alone(covered, saying):
     alone = {"plain": {"own": 0.92, "all": 0.7}, "cover": {"own": 0.89, "all": covered}}
     points = [
         point("none", 0.9, 1.0) | {"alone": alone},
         point("cover:keep=imaging", 0.89, 0.5) | {"dice_of_all": 0.89},
     ]
-    assert f"Federating under cover:keep=imaging {saying}" in advise(points, 0.05)["worth_federating"]
+    assert f"Joining under cover:keep=imaging {saying}" in advise(points, 0.05)["worth_federating"]
+
+
+def by_label(defence, auc, wires, vias, **more):
+    return point(defence, 0.9, auc) | {"dice_by_label": {"1": wires, "2": vias}} | more
+
+
+def test_the_worst_label_decides_and_the_five_lines_name_it():
+    control = by_label("none", 1.0, 0.95, 0.877)
+    result = advise([control, by_label("topk:keep=0.01", 0.5, 0.95, 0.733)], 0.05)
+    assert result["defences"][1]["ruins_model"] and result["recommended"] is None
+    assert len(five_lines(result)) == 5
+    lines = five_lines(advise([control, by_label("topk:keep=0.01", 0.5, 0.95, 0.85)], 0.05))
+    assert "topk:keep=0.01" in lines[1] and "label 2, from 0.877 to 0.850" in lines[3]
+
+
+def test_cover_and_its_control_are_both_judged_after_their_private_rounds():
+    control = by_label("none", 1.0, 0.95, 0.8, at_home={"dice": 0.95, "dice_by_label": {"1": 0.95, "2": 0.9}})
+    for vias, ruins in ((0.89, False), (0.8, True)):
+        home = {"dice": 0.94, "dice_by_label": {"1": 0.95, "2": vias}}
+        rows = advise([control, by_label("cover:keep=imaging", 0.5, 0.7, 0.3, at_home=home)], 0.05)["defences"]
+        assert rows[1]["ruins_model"] == ruins
+
+
+def test_the_budget_goes_mostly_to_cover_and_drops_what_does_not_fit():
+    defences = list(map(parse_defence, ["none", "cover", "secure", "topk"]))
+    seconds = allowances(defences, 10, 2)
+    assert max(seconds) == seconds[1] <= 600 and sum(seconds) <= 2 * 600
+    assert [len(affordable(defences, least, 10, 2)) for least in (1, 160, 1000)] == [4, 3, 2]

@@ -1,3 +1,4 @@
+import html
 import json
 import shutil
 from concurrent.futures import Future
@@ -148,6 +149,8 @@ def test_the_ladder_fits_the_model():
 class InProcess:
     """An executor that saves starting workers. It is interrupted at one point."""
 
+    workers = 1
+
     def __init__(self, interrupt_at):
         self.ran, self._interrupt_at, self._busy = [], interrupt_at, False
 
@@ -276,3 +279,14 @@ def test_a_stored_result_never_loads_the_defence_that_it_names(cli, tmp_path):
     flags = "--priors=tiles --width=2 --depth=1 --rounds=1 --trials=8 --pool=1 --out=defend"
     cli.fails("defend", *flags.split(), saying="holds the result for other settings")
     assert not Path("ran").exists()
+
+
+def test_a_metric_of_the_user_s_decides_and_a_spent_budget_ends_the_trials(cli, defend):
+    Path("mine.py").write_text("def score(model, images, labels):\n    return {'size': float(len(images))}\n")
+    done = cli(*defend, "--rounds=2", "--trials=4000", "--defence=secure", "--metric=mine.py:score", "--minutes=0.001")
+    control, secure = result("out")["defences"]
+    assert control["metric"] == secure["metric"] and list(control["metric"]) == ["size"]
+    assert secure["trials"] < 50 and "Trying secure beside no defence" in done.output
+    assert any("Redrawing the images" in note for note in result("out")["not_tried"])
+    assert all(html.escape(line) in Path("out/report.html").read_text() for line in result("out")["lines"][:1])
+    cli.fails(*defend, "--metric=score", saying="FILE.py:FUNCTION")

@@ -19,7 +19,7 @@ from ...data.candidates import Priors, rendered_twins
 from ...engine.race import Choice
 from ...settings import TUNED, Inversion
 from . import stopping, tuning
-from .descent import descend, jittered, starting_images
+from .descent import descend, starting_images
 from .dice import binarise, dice, trivial_scores
 from .engines.chunks import Chunked
 from .engines.selection import choose_engine
@@ -125,10 +125,6 @@ class _Descents:
             self._progress("Checking the engine", 1, 1)
         return self._engines[weight]
 
-    def needed_pull(self, classes: np.ndarray) -> float:
-        seen = next(jittered(self._start(self._settings.start), self._settings.jitter, self._seed))
-        return tuning.needed_pull(self._objective, self._engine(0)[0], seen, self._masks, classes)
-
     def settle(self, settings: Inversion) -> tuple[np.ndarray, dict[str, Any]]:
         """The images when their scores have settled, and how they came about."""
         engine, choice = self._engine(settings.lambda_dummy)
@@ -156,16 +152,12 @@ def invert(
     update: Update,
     priors: Priors,
     settings: Inversion,
-    leading: list[str] | None = None,
     *,
     seed: int,
     device: torch.device,
     progress: Progress = silent,
 ) -> Reconstruction:
-    """Reconstruct an image for each prior, and score it against that prior's mask.
-
-    `leading` guides the tuning: classes that other evidence points to, or else the one with the nearest gradient.
-    """
+    """Reconstruct an image for each prior, and score it against that prior's mask."""
     priors = {name: masks.shuffled(seed, "priors") for name, masks in priors.items()}
     # Only a mask with both a foreground and a background has a Dice score worth comparing.
     inverted = {
@@ -177,10 +169,9 @@ def invert(
     tried, classes = [], _classes(inverted)
     with torch_stream(seed, "attack"), torch.enable_grad():
         objective, resemblances = prepare(task, update, priors, settings, seed, device)
-        leaders = np.isin(classes, [max(resemblances, key=resemblances.__getitem__)] if leading is None else leading)
+        leaders = np.isin(classes, [max(resemblances, key=resemblances.__getitem__)])
         descents = _Descents(objective, pixels, masks, seed, progress)
-        plan = tuning.settings_to_try(settings, descents.needed_pull(classes) if tuning.tunes_lambda(settings) else 0)
-        for scorings in plan:
+        for scorings in tuning.settings_to_try(settings):
             how: dict[str, Any] = {"engine": settings.attack}
             if settings.attack:
                 images = _finite(_users_attack(settings.attack, task, update, masks))
@@ -192,11 +183,5 @@ def invert(
                 tried.append(
                     Reconstruction(inverted, images, binary, dice(binary, pixels), resemblances, chosen, **how)
                 )
-            if any(
-                tuning.suffices(candidate.scores, leaders, scorings[0].lambda_dummy)
-                for candidate in tried[-len(scorings) :]
-            ):
-                break
-    best = max(tried, key=lambda candidate: tuning.merit(candidate.scores, leaders, candidate.chosen["lambda_dummy"]))
-    # The verdict's test allows for the whole plan, since the scores decided where it ended.
-    return dataclasses.replace(best, tried=sum(map(len, plan)))
+    best = max(tried, key=lambda candidate: tuning.separation(candidate.scores, leaders))
+    return dataclasses.replace(best, tried=len(tried))

@@ -13,7 +13,8 @@ from ...chips.sem.population import SemPopulation
 from ...core.seeds import digest, stream
 from ...data.candidates import Batch, Candidates
 from ...data.population import Mixture
-from ...defences.cover.drawing import covered, shows_outline
+from ...defences.cover.drawing import covered
+from ...defences.cover.family import shows_outline
 from ...shadow.estimates import Calibrated
 
 _FITTED_TO = 32  # Pairs of a simulated client that keeps only its imaging. A cover reads no more.

@@ -75,7 +75,9 @@ class Unmixer:
         self._defended = self._payload.defence.changes_entries
         entries = WIDE_ENTRIES if self._defended else ENTRIES
         from_datasets = all(isinstance(examples, Items) for examples in priors.values())
-        self.probe = Probe(task, update, device, settings.inversion.memory, entries, brightness_tells=from_datasets)
+        # Under cover every class is in the update, and what is left to name one is the imaging.
+        brightness_tells = from_datasets or bool(self._payload.defence.cover)
+        self.probe = Probe(task, update, device, settings.inversion.memory, entries, brightness_tells)
         self._progress: Progress = silent
         # In an order that their names have no part in.
         self.names = sorted(priors, key=lambda name: digest(sorted(set(priors[name].fingerprints()))))

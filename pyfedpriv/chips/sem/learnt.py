@@ -113,7 +113,7 @@ class LearntMicroscope:
         places = generator.integers([len(mirrored), 2 * height, 2 * width], size=(count, 3))
         return np.stack([mirrored[index, y : y + height, x : x + width] for index, y, x in places])
 
-    @plain_torch()
+    @torch.autocast("cpu", enabled=False)
     def __call__(
         self, masks: np.ndarray, generator: np.random.Generator, below: np.ndarray | None = None
     ) -> np.ndarray:

@@ -64,7 +64,7 @@ def print_result(result: "Result") -> None:
         )
     if result.held:
         click.echo(f"Truth: the client held {', '.join(result.held)}.")
-    if result.metrics:
+    if result.metrics and not result.unmixed:
         click.echo(f"  The priors ranked by Dice: {_figures(result.metrics)}.")
     if cells := data["single_cells"]:
         click.echo(f"Likeliest cells of {cells['class']}: {', '.join(c['name'] for c in cells['cells'][:_CELLS])}.")

@@ -24,6 +24,7 @@ from ...data.images.pairs import whole_masks
 from ...settings import Imaging
 from .drawing import Cover, check_cover, usual_count
 from .overlap import own_layouts, with_stand_ins
+from .self_check import check_it_hides
 from .step import GIVES_AWAY
 
 _POOR_FIT = 0.3  # The share of the images' variance that their masks explain.
@@ -86,14 +87,13 @@ def plan_cover(holding: Holding, priors: Priors, keep: str, count: int | None, s
     generator = np.random.default_rng(secrets.randbits(256))
     warnings = []
     if not isinstance(examples, Pairs):
-        warnings.append(
-            f"{source} holds no images, so the cover's are like the paper's, and not like your microscope's."
-        )
+        warnings.append(f"{source} holds no images, so none of the cover's are like your microscope's.")
     elif (explained := require_paired(examples, source, 1).explained) < _POOR_FIT:
         warnings.append(
             f"Drawn images are little like those of {source} (masks explain {max(explained, 0):.0%}), so a model "
             "may learn little from them. Cover can draw only shapes that differ from their ground in brightness."
         )
+    check_it_hides(list(priors), classes, keep, generator)
     pairs = Batch(examples.images(renderer(Imaging()), generator), examples.pixels)
     return Secret(Cover.planned(pairs, classes, keep, count, generator), examples, generator, warnings, left_out)
 
@@ -135,7 +135,8 @@ def cover(
         A dataset of images and masks, each with one channel.
 
     Raises:
-        InputError: The client's pairs or the priors are refused, or a class has only the client's own layouts.
+        InputError: The client's pairs or the priors are refused, a class has only the client's own layouts, or real
+            priors show that the cover's images would still name the class.
     """
     require_priors(priors := read_priors(priors) if isinstance(priors, str | Path) else priors)
     if isinstance(client, str | Path):
@@ -151,5 +152,5 @@ def cover(
     secret = plan_cover(holding, priors, keep, count)
     for warning in secret.warnings:
         logging.getLogger("pyfedpriv").warning(warning)
-    images = np.concatenate(list(secret.cover.lookalike.groups(secret.cover.masks, secret.generator)))
+    images = secret.cover.images(secret.generator)
     return TensorDataset(*(torch.from_numpy(values)[:, None].float() for values in (images, secret.cover.masks)))

@@ -13,16 +13,15 @@ if TYPE_CHECKING:
     from ...data.candidates import Priors
 
 KEEPS = {
-    "imaging": "train on public layouts of all classes, drawn to look like its own images",
-    "layouts": "train on its own layouts among public ones of all classes, all drawn to look like its own images",
+    "imaging": "train on public layouts of all classes, drawn by a public family of microscopes",
+    "layouts": "train on its own layouts among public ones of all classes, all drawn by a public family of microscopes",
     "pairs": "add drawn images of the other classes to its real ones: the naive way, as a control",
 }
 NAIVE = "cover:keep=pairs"  # It shows that the observer tries, and is never recommended.
 GIVES_AWAY = {
-    "imaging": "An update still gives away roughly how your microscope images, and the size of the set. Where "
-    "microscope and class go together, that names the class.",
-    "layouts": "An update still gives away roughly how your microscope images, the size of the set, any class of "
-    "yours that is not among the priors, and something of your single layouts.",
+    "imaging": "An update still gives away the size of the set.",
+    "layouts": "An update still gives away the size of the set, any class of yours that is not among the priors, and "
+    "something of your single layouts.",
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...defences import NONE
 from ...defences.cover.step import GIVES_AWAY, NAIVE
+from .costs import as_used, worst_loss
 from .questions import HELD_BELOW, LEAKS_ABOVE, answers, bounded, cheapest, clients_needed, judged, leaks
 
 FORMAT = 1
@@ -46,10 +47,14 @@ def _false_alarms(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) -> dict[str, Any]:
-    worst = least_dice(control, dice_loss)
+    ruins = bool(point["diverged"])
+    if not ruins and _has_learnt(control):
+        _, before, after = worst_loss(point, control)
+        ruins = after < before - dice_loss or as_used(point, point)["dice"] < control["trivial_dice"]
     return {key: value for key, value in point.items() if key not in ("format", "settings")} | {
+        "dice_by_label": point.get("dice_by_label"),
         **judged(point, control),
-        "ruins_model": point is not control and (bool(point["diverged"]) or point["dice"] < worst),
+        "ruins_model": point is not control and ruins,
     }
 
 
@@ -58,16 +63,16 @@ def _worth(control: dict[str, Any], chosen: dict[str, Any], drawn: bool) -> str 
     ways = {name: dice for name, dice in (control.get("alone") or {}).items() if dice}
     if not ways or not _has_learnt(control):
         return None
-    called, parts, gains = {"plain": "alone", "cover": "alone with cover"}, [], []
-    others = "all classes, the drawn clients' included" if drawn else "all clients' images"
-    for where, key, figure in (("its own images", "own", "dice"), (others, "all", "dice_of_all")):
-        name = max(ways, key=lambda name: ways[name][key])
-        parts.append(f"{chosen[figure]:.3f} on {where}, against {ways[name][key]:.3f} {called[name]}")
-        gains += [where] * (chosen[figure] > ways[name][key] + _GAIN)
-    under = "undefended" if chosen["defence"] == NONE else f"under {chosen['defence']}"
-    verdict = f"Federating {under} gains on {' and on '.join(gains)}" if gains else f"Federating {under} gains nothing"
-    advice = "" if gains else " A client that trains alone sends no update, and gives nothing away."
-    return f"{verdict}. A client's Dice is {'; and '.join(parts)}.{advice}"
+    ours = {"own": (chosen.get("at_home") or chosen)["dice"], "all": chosen["dice_of_all"]}
+    best = {key: max(dice[key] for dice in ways.values()) for key in ours}
+    places = {"own": "your own images", "all": "all classes" if drawn else "all clients' images"}
+    gains = [places[key] for key in ours if ours[key] > best[key] + _GAIN]
+    under = "without a defence" if chosen["defence"] == NONE else f"under {chosen['defence']}"
+    verdict = (
+        f"gains on {' and on '.join(gains)}" if gains else "gains nothing over training alone, which sends no update"
+    )
+    figures = ", and ".join(f"{ours[key]:.3f} against {best[key]:.3f} alone on {places[key]}" for key in ours)
+    return f"Joining {under} {verdict}: the Dice is {figures}."
 
 
 def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) -> dict[str, Any]:
@@ -89,7 +94,8 @@ def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) 
     elif best := cheapest([row for row in usable if row["verdict"] == "held"]):
         summary = f"The cheapest setting that held is {best['defence']}."
         action = (
-            f"Have every client apply it. The model's Dice goes from {control['dice']:.3f} to {best['dice']:.3f}. "
+            f"Have every client apply it. The model's Dice goes from {as_used(control, best)['dice']:.3f} to "
+            f"{as_used(best, best)['dice']:.3f}. "
             "It held against these attacks, which is no proof of safety."
         )
         action += "".join(f" {text}" for keep, text in GIVES_AWAY.items() if f"keep={keep}" in best["defence"])

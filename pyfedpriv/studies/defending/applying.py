@@ -12,6 +12,9 @@ def lines_to_apply(defence: str | None, priors: str, clients: list[str], size: i
     if parsed.cover:
         flags = ["--priors", priors, "--keep", parsed.cover, *(["--size", str(size)] if size else [])]
         lines.append("# Once, on each client. Then train on the new folder alone, in every round.")
+        lines.append(
+            "# When the federation has ended, train its model for a few rounds on your real pairs. Never send it."
+        )
         for number, client in enumerate(clients or ["YOUR_PAIRS"]):
             out = f"covered-{number}" if len(clients) > 1 else "covered"
             lines.append(shlex.join(["pyfedpriv", "cover", "--client", client, *flags, "--out", out]))

@@ -6,22 +6,26 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
-from ...audit.auc import auc_of
 from ...audit.examples import Examples
 from ...audit.records import records
+from ...core.auc import auc_of
 from ...core.seeds import stream
 from ...core.update import Update, rounded_like
 from ...federated.local import Client
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
 from ...settings import Trial
+from .budget import Allowance
 from .roles import Roles
 
 _FEWEST = 10  # Candidates, of which a client holds half.
 _CLEAR_LEAK = 0.7
+_UNTIL = 0.85  # Of the defence's allowance.
 
 
-def image_auc(federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> dict[str, float] | None:
+def image_auc(
+    federation: Federation, roles: Roles, settings: Trial, device: torch.device, allowance: Allowance
+) -> dict[str, float] | None:
     """The AUC of `records` over candidates, of which fresh clients hold a random half. None if they have too few.
 
     It scores about as many candidates as there are trials. Under secure aggregation the observer is a client, and sees
@@ -54,6 +58,6 @@ def image_auc(federation: Federation, roles: Roles, settings: Trial, device: tor
         result = records(federation.task, update, candidates, client_size=size, seed=federation.seed, device=device)
         members, scores = [*members, *held], [*scores, *rankdata(result.scores) / len(pool)]
         auc = auc_of(np.array(members), np.array(scores))
-        if len(members) >= settings.trials or auc.low > _CLEAR_LEAK:
+        if len(members) >= settings.trials or auc.low > _CLEAR_LEAK or allowance.left(_UNTIL) < 0:
             break
     return auc and auc._asdict() | {"candidates": len(members)}

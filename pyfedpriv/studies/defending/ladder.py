@@ -1,8 +1,10 @@
 """The defences to try when the user names none, or names a kind without a strength."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import torch
 from torch import nn
 
 from ...core.errors import InputError
@@ -23,6 +25,20 @@ def first_length(roles: Roles, settings: Simulation, model: nn.Module | Task, se
     task = simulate(roles.training[:1], first, updates.append, rounds=[1], model=model, seed=seed).task
     squares = sum(float(change.square().sum()) for change in updates[0].difference(task.model).values())
     return float(f"{squares**0.5:.1g}")
+
+
+def round_seconds(roles: Roles, settings: Simulation, task: Task, seed: int) -> float:
+    """How long one client's round takes on one thread of the CPU, as in a worker. The first warms up."""
+    moments, threads = [], torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        simulate(
+            roles.training[:1], settings.updated({"rounds": 2, "defence": None}), lambda update: None, rounds=(),
+            model=task, seed=seed, progress=lambda *_: moments.append(time.monotonic()),
+        )  # fmt: skip
+    finally:
+        torch.set_num_threads(threads)
+    return moments[-1] - moments[-2]
 
 
 def _refusal(text: str, model: nn.Module, recipe: bool = False) -> str | None:

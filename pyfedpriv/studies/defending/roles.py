@@ -19,7 +19,8 @@ from ...core.update import listing
 from ...data.candidates import Batch, Pairs, Priors, highest_label
 from ...data.images.files import require_one_size
 from ...defences import DefenceChain
-from ...defences.cover.drawing import Lookalike, check_labels
+from ...defences.cover.drawing import check_labels
+from ...defences.cover.family import Lookalike
 from ...defences.cover.likeness import nearest_class
 from ...federated.truth import Held
 from ...settings import Attack

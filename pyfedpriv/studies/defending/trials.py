@@ -6,6 +6,7 @@ The attacks get updates and priors. The classes that clients hold only label the
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,27 +15,31 @@ import torch
 
 from ...attacks.replay.replayer import Replayer
 from ...attacks.unmixing.unmixer import Unmixer
-from ...audit.auc import Auc, auc_of
 from ...audit.verdicts import judge
 from ...chips.sem.imaging_fit import require_paired
 from ...chips.sem.learnt import LearntMicroscope
-from ...core.errors import ComputationError
+from ...core.auc import Auc, auc_of
+from ...core.errors import ComputationError, InputError
 from ...core.seeds import stream
 from ...core.task import Task
-from ...core.update import Update, rounded_like
+from ...core.update import State, Update, rounded_like
 from ...data.candidates import Pairs
 from ...defences import DefenceChain, parse_defence
 from ...federated.local import Client, train_locally
 from ...federated.loop import Federation, plain_mean
 from ...federated.simulation import fresh_client
 from ...settings import Attack, Training, Trial
+from .budget import Allowance
 from .roles import Roles
 
 SIZES = (2, 5, 20, 50)
 _GROUP = 24
 _CLEAR_LEAK = 0.8
-_WATCHED = 24  # Clients under cover whose rounds are pooled. Each further round has to be trained.
-_COVER_REPLAYS = 24  # For each class.
+_WATCHED = 24  # Clients under cover who are watched over several rounds. An allowance may afford more.
+WATCHED_ROUNDS = 10
+_REPLAYS = (8, 24)  # For each class: the fewest, which each watched round gets, and the most.
+_FOR_REPLAYS, _UNTIL = 0.3, 0.6  # Of the time that is left; and of the defence's allowance, for the trials.
+_WITH_OVERHEAD = 1.5  # A shadow round's time over a client's.
 _OBSERVER = 1  # Its place in a secure mean. The client under attack has place 0.
 
 
@@ -89,11 +94,21 @@ def _as_recipe(task: Task, training: Training) -> Task:
 
 
 class Trials:
-    def __init__(self, federation: Federation, roles: Roles, settings: Trial, device: torch.device) -> None:
+    def __init__(
+        self,
+        federation: Federation,
+        roles: Roles,
+        settings: Trial,
+        device: torch.device,
+        allowance: Allowance,
+        pace: float,
+    ) -> None:
+        """A client's round takes `pace` seconds."""
+        self._allowance, self._pace = allowance, pace * _WITH_OVERHEAD
         self._federation, self._roles, self._settings, self._device = federation, roles, settings, device
         self._defence, self._labels = federation.defence, sorted({holding.label for holding in roles.training})
         self._generator = stream(federation.seed, "trials")
-        attack = Attack().knowing_size([len(client) for client in federation.clients])
+        self._attack = attack = Attack().knowing_size([len(client) for client in federation.clients])
         # The observer learns the imaging and the optimiser from an undefended update, which no trial reuses.
         self._join(0)
         bare = federation.trained(0, federation.training.updated({"defence": None}))
@@ -105,19 +120,25 @@ class Trials:
         if self._defence.changes_entries and not self._defence.opaque:
             self._adapted = Unmixer(federation.task, declared, roles.priors, attack, federation.seed, device)
         if federation.task.train or self._defence.cover or self._defence.opaque:
-            task = _as_recipe(federation.task, federation.training)
-            learnt: Sequence[LearntMicroscope] = ()
+            self._learnt: Sequence[LearntMicroscope] = ()
             if self._defence.cover:  # The observer has real pairs of its own, from the first client's microscope.
-                attack = attack.updated({"replays": _COVER_REPLAYS})
                 lab = fresh_client(roles.training[0], settings.simulation, self._generator, "cpu")
-                images, labels = lab.images, lab.labels
-                pairs = Pairs(
-                    tuple(map(str, range(len(images)))), labels[:, 0].to(torch.int8).numpy(), images[:, 0].numpy()
-                )
-                learnt = require_paired(pairs, roles.training[0].source).microscopes
-            sent = federation.defended(bare, "lesson")
-            unmixer = Unmixer(task, declared, roles.priors, attack, federation.seed, device)
-            self._replayer = Replayer(unmixer, dataclasses.replace(declared, sent=sent), learnt)
+                names, masks = tuple(map(str, range(len(lab)))), lab.labels[:, 0].to(torch.int8).numpy()
+                with suppress(InputError):
+                    self._learnt = require_paired(Pairs(names, masks, lab.images[:, 0].numpy()), "a client").microscopes
+            affordable = _FOR_REPLAYS * allowance.left() / (self._pace * (len(roles.priors) + 1))
+            self._replayer = self._new_replayer(
+                federation.defended(bare, "lesson"), int(np.clip(affordable, *_REPLAYS))
+            )
+
+    def _new_replayer(self, sent: State, replays: int) -> Replayer:
+        """For updates like that one, from the federation's present weights."""
+        federation, attack = self._federation, self._attack.updated({"replays": replays})
+        like = Update(federation.state, sent, defence=federation.training.defence)
+        task = _as_recipe(federation.task, federation.training)
+        return Replayer(
+            Unmixer(task, like, self._roles.priors, attack, federation.seed, self._device), like, self._learnt
+        )
 
     def _join(self, number: int) -> str:
         """Make a fresh client the federation's only one. Each has a round of its own, and so its own randomness."""
@@ -128,14 +149,11 @@ class Trials:
         return holding.label
 
     def _subject(self, number: int, pool: int) -> _Subject:
-        """A fresh client to attack, with `pool` updates from the checkpoint that differ in the defence's randomness.
-
-        A cover is made once, so under cover they differ in their batches.
-        """
+        """A fresh client to attack, with `pool` updates from the checkpoint that differ in the defence's randomness."""
         federation, label, updates = self._federation, self._join(number), []
         trained = federation.trained(0, federation.training)
         for turn in range(pool):
-            if turn and (self._defence.having("wrap_training") or self._defence.cover):
+            if turn and self._defence.having("wrap_training"):
                 federation.round += 1
                 trained = federation.trained(0, federation.training)
             sent = federation.defended(trained, turn)
@@ -199,17 +217,33 @@ class Trials:
                 "which", label, member, by_attack.get("replayed", by_attack.get("pooled", by_attack["adapted"]))[at]
             )
 
-    def _watched(self, label: str, count: int) -> dict[str, Any]:
-        """The AUC for one class, over fresh clients whose rounds are pooled. The largest of all is biased upwards."""
-        assert self._replayer
-        scores, rounds, at = _Scores(), self._settings.pool, self._plain.names.index(label)
-        for subject in (self._subject(number, rounds) for number in range(count)):
-            share = np.mean([self._replayer.shares(update)[at] for update in subject.updates])
-            scores.add("pooled", label, subject.label == label, float(share))
-        return scores.aucs()["pooled"]._asdict() | {"clients": count, "rounds": rounds}
+    def _watched(self, label: str, most: int, checkpoints: list[State]) -> dict[str, Any] | None:
+        """The AUC for one class, over fresh clients who send an update from each checkpoint of the training.
 
-    def run(self) -> dict[str, Any]:
-        """Attack fresh clients, and return the AUCs. They come in groups, from which secure means are drawn."""
+        The largest of all classes would be biased upwards. It is None if there is no time for it.
+        """
+        federation, at, clients, members = self._federation, self._plain.names.index(label), [], []
+        each_round = min(self._allowance.left(_UNTIL + 0.25), 1e9) / (self._pace * len(checkpoints))
+        count = min(most, int(each_round) - _REPLAYS[0] * (len(self._roles.priors) + 1))
+        if count < min(most, _WATCHED):
+            return None
+        for number in range(count):
+            members.append(self._join(number) == label)
+            clients += federation.clients
+        last, totals, federation.clients = federation.state, np.zeros(count), clients
+        for federation.state in checkpoints:
+            federation.round += 1
+            sent = [federation.train(index, federation.training) for index in range(count)]
+            replayer = self._new_replayer(sent[0], _REPLAYS[0])
+            totals += [replayer.shares(Update(federation.state, state))[at] for state in sent]
+        federation.state = last
+        return auc_of(np.array(members), totals)._asdict() | {"clients": count, "rounds": len(checkpoints)}
+
+    def run(self, checkpoints: list[State]) -> dict[str, Any]:
+        """Attack fresh clients, and return the AUCs. They come in groups, from which secure means are drawn.
+
+        Under cover, some clients are also watched over the `checkpoints`.
+        """
         clients, secure = len(self._roles.training), self._defence.secure
         by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
         per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
@@ -238,7 +272,9 @@ class Trials:
             if enough and max(auc.low for auc in by_size[clients].aucs().values()) > _CLEAR_LEAK:
                 watching = False
                 break
-        count = max(min(total, _WATCHED), 2 * clients)
+            if self._allowance.left(_UNTIL) < 0:
+                break
+        count = max(total if self._allowance.seconds else min(total, _WATCHED), 2 * clients)
         tables = {
             size: {name: auc._asdict() for name, auc in scores.aucs().items()} for size, scores in by_size.items()
         }
@@ -246,6 +282,8 @@ class Trials:
             "trials": done,
             "attacks": tables[clients],
             "by_clients": [{"clients": size, "attacks": table} for size, table in tables.items()] if secure else None,
-            "many_rounds": self._watched(by_size[clients].best("replayed")[1], count) if watching else None,
+            "many_rounds": self._watched(by_size[clients].best("replayed")[1], count, checkpoints)
+            if watching
+            else None,
             "verdicts": {name: int(count) for name, count in verdicts.items()} or None,
         }

@@ -19,7 +19,7 @@ from ...settings.interface import names_code
 from ..packing import Packed
 
 S = TypeVar("S", bound=Settings)
-PACKED = ("term", "attack", "method", "loss", "train", "imaging_from")  # Settings that may name files of the user's.
+PACKED = ("term", "attack", "method", "loss", "train", "metric", "imaging_from")  # May name the user's files.
 _OURS_TOO = ("method", "loss")  # These may name something built in.
 _DEFENCE = "defence "  # Before FILE.py:CLASS, as the name of the input that holds that file.
 
@@ -41,6 +41,8 @@ class Plan:
     shared: Collection[str] = ()
     notes: Collection[str] = ()
     """Warnings from checking its inputs."""
+    unkeyed: dict[str, Any] = field(default_factory=dict)
+    """Further values for the worker. A point that was finished under other ones is not run again."""
 
     def key(self, job: str, names: Collection[str] | None = None) -> str:
         known = self.values | {name: source.digest for name, source in self.inputs.items()}

@@ -10,6 +10,7 @@ from torch import nn
 from ...chips.holdings import Holding, read_holding
 from ...core.errors import ComputationError, InputError
 from ...core.output.folders import json_bytes
+from ...core.plugins import load_function
 from ...core.seeds import digest
 from ...core.task import Task
 from ...core.update import State, checkpoint_bytes
@@ -92,7 +93,7 @@ class DefendJob(Job):
         inputs = {
             "priors": priors,
             "clients": Input([one.content for one in clients], digest("clients", *(one.digest for one in clients))),
-            **reader.packed(values, "model", "loss", "train"),
+            **reader.packed(values, "model", "loss", "train", "metric"),
         }
         reference = values["model"] and str(reader.path("model", values["model"]))
 
@@ -109,6 +110,8 @@ class DefendJob(Job):
             if task is None:
                 model = _build(values, reference, inputs["weights"].content if "weights" in inputs else None)
                 task = check_model(model, roles.priors, reader.interface(values))
+            if values["metric"]:
+                load_function(str(reader.path("metric", values["metric"])))
             fewest = min(values["images"], *(len(holding.examples) for holding in roles.training))
             return roles, task, [*roles.notes, *check_recipe(task, fewest, scoring=True)]
 
@@ -131,8 +134,10 @@ class DefendJob(Job):
     ) -> dict[str, bytes]:
         roles = assign_roles(inputs["clients"], inputs["priors"], values["size"], values["seed"])
         model = inputs.get("task") or _build(values, inputs.get("model"), inputs.get("weights"))
-        result = try_defence(roles, Trial().updated(with_code(values, inputs)), model, values["seed"], device)
-        result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss", "train")}
+        result = try_defence(
+            roles, Trial().updated(with_code(values, inputs)), model, values["seed"], device, values.get("seconds")
+        )
+        result["settings"] |= {name: values[name] for name in (*_INPUTS, "loss", "train", "metric")}
         return {"result.json": json_bytes(result)}
 
     def figures(self, result: dict[str, Any]) -> dict[str, float | str | None]:

@@ -1,0 +1,81 @@
+"""The five sentences with which an assessment opens, and what it did not try. They hold none of the lab's data."""
+
+from typing import Any
+
+from ...audit.recovery import NOT_RECOVERED
+from ...defences import NONE, parse_defence
+from .costs import worst_loss
+
+Row = dict[str, Any]
+_LEARNS = {"class": "which class of images you hold", "client": "which lab holds it", "image": "which images you used"}
+NEVER_TRIED = (
+    "A server or client that changes the weights in order to learn more, and an observer with better examples than the "
+    "priors."
+)
+
+
+def described(defence: str) -> str:
+    text = ", then ".join(step.described() for step in parse_defence(defence).steps) or "no defence: the control"
+    return text[0].upper() + text[1:]
+
+
+def _joined(parts: list[str], word: str) -> str:
+    return f" {word} ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _findings(row: Row, questions: dict[str, Any]) -> str:
+    by_verdict: dict[str, list[str]] = {"leaks": [], "held": [], "inconclusive": []}
+    for name, question in questions.items():
+        by_verdict[question["defences"][row["defence"]]["verdict"]].append(_LEARNS[name])
+    if redrawn := row.get("redrawn"):
+        failed = redrawn["verdict"] == NOT_RECOVERED
+        by_verdict["held" if failed else "leaks"].append("what your images look like")
+    openings = {
+        "leaks": ("the others can learn", "and"),
+        "held": ("our attacks could not tell", "or"),
+        "inconclusive": ("it is not settled whether they can learn", "or"),
+    }
+    return "; ".join(
+        f"{text} {_joined(by_verdict[key], word)}" for key, (text, word) in openings.items() if by_verdict[key]
+    )
+
+
+def five_lines(result: dict[str, Any]) -> list[str]:
+    """What leaks, what to do, what is left then, what it costs, and whether to join."""
+    rows = {row["defence"]: row for row in result["defences"]}
+    control, chosen, questions = rows[NONE], rows.get(result["recommended"]), result["questions"]
+    first = f"Without a defence, {_findings(control, questions)}."
+    last = result["worth_federating"] or "Whether joining pays is not known, as no model was good enough to compare."
+    if not chosen:
+        rest = (
+            "Assume that whoever sees your updates can learn all of this.",
+            "No cost is stated, as nothing is recommended.",
+        )
+        return [first, result["summary"], *rest, last]
+    name, before, after = worst_loss(chosen, control)
+    home = ", after a few private rounds on your own pairs" * bool(
+        parse_defence(chosen["defence"]).cover and chosen.get("at_home")
+    )
+    advice = described(chosen["defence"])
+    return [
+        first,
+        f"Have every lab use {chosen['defence']}: {advice[0].lower()}{advice[1:]}.",
+        f"With that, {_findings(chosen, questions)}, which is no proof of safety.",
+        f"The worst change is in {name}, from {before:.3f} to {after:.3f}{home}.",
+        last,
+    ]
+
+
+def left_untried(result: dict[str, Any]) -> list[str]:
+    """The questions that went unasked of the control or of the recommended defence."""
+    notes = []
+    for row in (row for row in result["defences"] if row["defence"] in (NONE, result["recommended"])):
+        asked = {"Telling single images": row.get("images"), "Redrawing the images": row.get("redrawn")}
+        if parse_defence(row["defence"]).cover:
+            asked["Watching a client over ten rounds"] = row.get("many_rounds")
+        notes += [
+            f"{question} under {row['defence']}, for lack of time or as it does not apply."
+            for question, answer in asked.items()
+            if not answer
+        ]
+    return notes
