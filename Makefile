@@ -8,7 +8,7 @@ CPU_TORCH := $(PIP) --no-deps $(shell grep '^torch==' constraints.txt)+cpu
 # Installing is much quicker without compiling every module, so Python must be free to cache those that it uses.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test gpu lint install fuzz
+.PHONY: demo test gpu docs lint install fuzz
 
 demo: $(READY)
 	$(BIN)/pyfedpriv demo --force
@@ -25,6 +25,13 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build
+
+# Writes the reference and the results' tables anew, and then the site into build/site.
+docs: $(READY)
+	$(BIN)/python docs/reference.py
+	$(BIN)/python -m benchmarks tables
+	$(BIN)/mkdocs build
 
 install: $(READY)
 

@@ -1,6 +1,6 @@
 """Time and memory of the verdicts. Each case has its own process, and all share a new cache of shadow rounds.
 
-PRIORS is the folder that docs/sweeps.md draws. Without it the cells are made up, and their libraries are all alike.
+PRIORS is as in docs/guide/research.md. Without it the cells are made up, and their libraries are all alike.
 """
 
 import json

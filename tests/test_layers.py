@@ -1,4 +1,4 @@
-"""A package imports only from those above it in LAYERS, which docs/architecture.md explains."""
+"""A package imports only from those above it in LAYERS, which CONTRIBUTING.md explains."""
 
 import ast
 from importlib.util import resolve_name

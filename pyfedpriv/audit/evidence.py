@@ -1,7 +1,7 @@
 """Choosing between the two kinds of evidence on the class: gradients at the start, and shadow rounds.
 
 Each has a solver and a calibration of its own, since neither can do the other's work. Gradients say little about a
-long round. After a short one they are the more precise. For the clients of `benchmarks/verdict_clients.py`, with four
+long round. After a short one they are the more precise. For clients under the paper's plain imaging, with four
 classes at 32 pixels, both ways found all 24 single classes. But gradients found both classes of a 70:30 mixture in 24
 of 24 and shadow rounds in 2, their shares were off by half as much, and they took a seventh of the time.
 """

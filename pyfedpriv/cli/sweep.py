@@ -14,13 +14,16 @@ from .printing import display
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.out()
+@click.option("--data", type=options.PATH, metavar="DIR", help="Where the priors and data that the file names lie.")
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on the Ray cluster whose head is at HOST:PORT, or auto.")
 @options.workers
 @click.option(
     "--threads", type=click.IntRange(1, 1024), default=1, show_default=True, help="CPU threads for each point."
 )
 @options.device
-def sweep(file: Path, out: Path, address: str | None, workers: int | None, threads: int, device: str) -> None:
+def sweep(
+    file: Path, out: Path, data: Path | None, address: str | None, workers: int | None, threads: int, device: str
+) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
     from ..core.output.folders import locked, write_together
     from ..report.curves import curves_png
@@ -34,7 +37,7 @@ def sweep(file: Path, out: Path, address: str | None, workers: int | None, threa
             return executors.Local(device, workers, threads)
         return executors.Cluster(address, device, workers, threads, display.note)
 
-    planned = driver.plan_sweep(file)
+    planned = driver.plan_sweep(file, data)
     headlines = JOBS[planned.job].headlines
     plans = [point.plan for point in planned.points]
     for warning in dict.fromkeys(

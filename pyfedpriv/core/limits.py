@@ -1,4 +1,33 @@
-"""Sizes past which input is refused. `docs/commands.md` lists them."""
+"""Sizes past which input is refused.
+
+Each is checked from a file's header or structure, before its contents are unpacked.
+
+What, and then: at most.
+
+- An image or a mask: 8,192 pixels a side.
+- Labels in a label map: 31.
+- Classes of priors: 100.
+- Masks in a class: 100,000.
+- Pixels of all priors together, or of a client's masks: 2^32; 2^30 of its real images, after cutting.
+- Items that are read of a `Dataset` of priors: 4,096, with 2^29 values.
+- Candidates for `--single-cells`: 500.
+- Candidates for `records`: 5,000, with 2^29 pixels in all their channels.
+- Pixels that `recover` draws, in all images and restarts: 2^23.
+- A layout file, unpacked: 1 GiB; 4 GiB with `--design`.
+- A checkpoint, unpacked: 16 GiB.
+- A weight in an update, in magnitude (checked once it is read): 10^9.
+- Depth of references in a layout: 64; 256 with `--design`.
+- Polygons in a flattened cell of a library: 1,000,000, with 50,000,000 corners.
+- Polygons in all flattened cells of a library: 20,000,000.
+- Shapes and placements that a design stores; flattened, it may be of any size: 50,000,000.
+- Corners, or placements, on one layer of one piece (checked as the piece is fetched): 5,000,000.
+- Pieces along a side of a design: 10^9.
+- A labelled data set, unpacked: 8 GiB.
+- Classes in a labelled data set: 10,000.
+- Clients in `train`, `labels`, `aggregate` and `mpc`: 10,000.
+- Values in a model that MP-SPDZ averages: 2^28.
+- Points in a sweep: 10,000.
+"""
 
 MASK_SIDE = 8192
 LABELS = 31  # In a label map.

@@ -22,7 +22,11 @@ def headline(result: dict[str, Any]) -> str:
         return f"{len(result['records']):,} candidates, ranked by how likely it is that the client trained on them"
     if metrics["intervals"]["auc"][0] <= 0.5:
         return "The audit could not tell the client's images from the others, which is no sign of safety"
-    return f"An observer finds {metrics['tpr_at_1_percent']:.0%} of the client's images at 1% false positives"
+    found = f"{metrics['tpr_at_1_percent']:.0%} of the client's images at 1% false positives"
+    if metrics["tpr_at_1_percent"] >= 0.5:
+        return f"An observer finds {found}"
+    # A low rate would sound safe, and few non-members leave it vague.
+    return f"The update leaks which images it was trained on (AUC {metrics['auc']:.2f}). This attack finds {found}"
 
 
 def findings(metrics: dict[str, Any]) -> dict[str, str]:

@@ -50,14 +50,14 @@ def plan_points(job: str, labelled: Iterable[tuple[dict[str, Any], dict[str, Any
     return Sweep(job, points)
 
 
-def plan_sweep(path: Path) -> Sweep:
+def plan_sweep(path: Path, data: Path | None = None) -> Sweep:
     """Check the whole file and read all its inputs."""
     try:
         grid = read_grid(path)
         if not isinstance(grid.job, str) or grid.job not in JOBS:
             raise InputError(f"job must be one of {', '.join(JOBS)}, not {grid.job!r}.")
         grid.require_keys(JOBS[grid.job].defaults)
-        return plan_points(grid.job, grid.points(), Reader(path.parent))
+        return plan_points(grid.job, grid.points(), Reader(path.parent, data))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 

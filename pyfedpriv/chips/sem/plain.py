@@ -1,4 +1,4 @@
-"""SEM-like images from masks. `docs/attack.md` gives the model and what it is based on."""
+"""SEM-like images from masks. The package says what it is based on."""
 
 from collections.abc import Sequence
 

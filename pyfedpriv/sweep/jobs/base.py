@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,6 +65,8 @@ class Reader:
     """Finds files from the sweep file's folder, and does each reading or check once for all points."""
 
     folder: Path
+    data: Path | None = None
+    """Where the priors and the labelled data lie instead. Their paths then lose any leading `../`."""
     _known: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -74,6 +77,8 @@ class Reader:
     def path(self, name: str, value: Any) -> Path:
         if not isinstance(value, str) or not value:
             raise InputError(f"{name} must be a path in quotes" + ("." if value is None else f", not {value!r}."))
+        if self.data and name in ("priors", "clients", "data"):
+            return self.data.joinpath(*dropwhile("..".__eq__, Path(value).expanduser().parts))
         return self.folder / Path(value).expanduser()
 
     def read(self, name: str, value: Any, load: Callable[..., Input], *arguments: Hashable) -> Input:

@@ -1,0 +1,29 @@
+site_name: pyfedpriv
+site_dir: build/site
+strict: true
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Guide:
+      - guide/assessment.md
+      - guide/audit.md
+      - guide/images.md
+      - guide/defences.md
+      - guide/training.md
+      - guide/deployment.md
+      - guide/research.md
+  - methods.md
+  - results.md
+  - Reference:
+      - reference/commands.md
+      - reference/api.md
+      - reference/inputs.md
+      - reference/outputs.md
+      - reference/attacks.md
+      - reference/defences.md
+      - reference/training.md
+      - reference/sweeps.md
+      - reference/engine.md
