@@ -146,7 +146,7 @@ def main(data: Path, out: Path, split: str, quick: bool) -> None:
     lab, rows = Lab(data, out / "cache", seed(split)), []
     designs = world(lab, split, False)
     table = [joining(*designs, pairs) for pairs in ((16,) if quick else (4, 16, 64))]
-    for real, keeps, minutes in () if quick else ((False, ("imaging", "layouts"), 16), (True, ("imaging",), 8)):
+    for real, keeps, minutes in () if quick else ((False, ("imaging", "layouts"), 36), (True, ("imaging",), 8)):
         priors, labs = world(lab, split, True) if real else designs
         datasets = {name: TensorDataset(*pairs) for name, pairs in labs.items()}
         result = pyfedpriv.defend(

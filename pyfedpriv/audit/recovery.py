@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ..attacks.recovery.likeness import matched, patches_found, psnr, ssim
+from ..attacks.recovery.likeness import matched
 from ..attacks.recovery.search import Redrawn, redraw
 from ..core import limits
 from ..core.apart import copied, plain_torch
@@ -30,52 +30,10 @@ from ..settings import Interface, Recovering
 from ..shadow.rounds import Simulator
 from .examples import read_examples
 from .observer import require, require_seed
+from .recovery_scores import CLEARLY, NOT_RECOVERED, PARTLY, RECOVERED, compared, verdict_on
 
 FORMAT = 1
-RECOVERED, PARTLY, NOT_RECOVERED = "recovered", "partly recovered", "not recovered by this attack"
-_CLEARLY, _BEYOND_CHANCE = 0.7, 0.2  # A correlation; and by how much a score must pass that against other pictures.
 _LEAST_LIKENESS = 0.5  # With the update. Pictures that are fitted to noise reach about a fifth.
-
-
-def _scores(images: np.ndarray, labels: np.ndarray, truth: Batch) -> dict[str, float]:
-    """After matching each picture with one of the truth's, which may be more."""
-    partners, correlations = matched(images, truth.images)
-    true_images, true_labels = (values[partners] for values in truth)
-    scores = {
-        "correlation": float(correlations.mean()),
-        "psnr": psnr(images, true_images),
-        "ssim": ssim(images, true_images),
-        "patches": patches_found(images, true_images),
-    }
-    if labels.ndim == 1:
-        return scores | {"labels": float((labels == true_labels).mean())}
-    overlap = ((labels == true_labels) & (labels > 0)).sum()
-    return scores | {
-        "dice": float(2 * overlap / max(((labels > 0) & (true_labels >= 0)).sum() + (true_labels > 0).sum(), 1))
-    }
-
-
-def _turned(truth: Batch) -> Batch:
-    """Pictures of the same source where there are no others: the truth, upside down and shifted by a third."""
-
-    def turned(values: np.ndarray) -> np.ndarray:
-        return np.roll(values[..., ::-1, ::-1], np.array(values.shape[-2:]) // 3, (-2, -1))
-
-    return Batch(turned(truth.images), turned(truth.masks) if truth.masks.ndim > 1 else np.roll(truth.masks, 1))
-
-
-def _compared(redrawn: Redrawn, truth: Batch, others: Batch | None) -> dict[str, dict[str, float]]:
-    others = Batch(*(values[: len(truth.images)] for values in others or _turned(truth)))
-    return {
-        name: _scores(redrawn.images, redrawn.labels, side) for name, side in (("truth", truth), ("others", others))
-    }
-
-
-def _verdict(scores: dict[str, dict[str, float]]) -> str:
-    gains = {name: scores["truth"][name] - scores["others"][name] for name in ("correlation", "patches")}
-    if scores["truth"]["correlation"] >= _CLEARLY and gains["correlation"] >= _BEYOND_CHANCE:
-        return RECOVERED
-    return PARTLY if max(gains.values()) >= _BEYOND_CHANCE else NOT_RECOVERED
 
 
 @dataclass(frozen=True)
@@ -107,12 +65,12 @@ class Recovery:
     def verdict(self) -> str:
         """Without the truth it is that of the shadow update, as far as this update's fit and restarts bear it out."""
         if self.scores:
-            return _verdict(self.scores)
+            return verdict_on(self.scores)
         assert self.shadow
-        agreement, on_shadow = self.redrawn.agreement or 0, _verdict(self.shadow)
-        if self.redrawn.likeness < _LEAST_LIKENESS or (on_shadow == NOT_RECOVERED and agreement < _CLEARLY):
+        agreement, on_shadow = self.redrawn.agreement or 0, verdict_on(self.shadow)
+        if self.redrawn.likeness < _LEAST_LIKENESS or (on_shadow == NOT_RECOVERED and agreement < CLEARLY):
             return NOT_RECOVERED
-        return RECOVERED if agreement >= _CLEARLY else PARTLY
+        return RECOVERED if agreement >= CLEARLY else PARTLY
 
     @property
     def summary(self) -> str:
@@ -261,7 +219,7 @@ def recover(
         labels = highest_label(priors.values()) if priors else 1 if len(shape) == 2 else max(shape[1] - 1, 1)
         redrawn = redraw(task, update, count, priors, labels, chosen, generator, progress)
         if known:
-            scores, partners = _compared(redrawn, known, strangers), matched(redrawn.images, known.images)[0]
+            scores, partners = compared(redrawn, known, strangers), matched(redrawn.images, known.images)[0]
             known = Batch(*(values[partners] for values in known))
         else:
             classes = shape[1] * (len(shape) == 2)
@@ -273,6 +231,6 @@ def recover(
                 steps.updated({"iterations": -(-redrawn.iterations // 2)}), generator,
                 lambda stage, *done: progress(f"{stage}, on a simulated update", *done),
             )  # fmt: skip
-            shadow = _compared(on_shadow, held, unheld)
+            shadow = compared(on_shadow, held, unheld)
     about = {"count": int(count), "defence": parse_defence(update.defence) or None, "seed": seed, "device": str(used)}
     return Recovery(redrawn, scores, shadow, known, chosen.flat() | task.about | about)

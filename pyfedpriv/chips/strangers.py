@@ -58,7 +58,7 @@ def _wires(masks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     """Pieces of wire on tracks of one pitch, along one axis or both."""
     pitch = np.exp(generator.uniform(np.log(2.5), np.log(14)))
     duty, length = generator.uniform(0.3, 0.65), pitch * generator.uniform(1, 6)
-    wires = np.zeros(masks.shape, bool)
+    wires: np.ndarray = np.zeros(masks.shape, bool)
     for view, used in zip(
         (wires, wires.transpose(0, 2, 1)), generator.permutation([0.8, 0.6 * generator.random()]), strict=True
     ):

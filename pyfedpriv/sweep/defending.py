@@ -28,7 +28,7 @@ from ..settings.base import SPELLINGS
 from ..settings.conflicts import refuse_replaced, refuse_unused
 from ..studies.defending import advice
 from ..studies.defending.applying import lines_to_apply
-from ..studies.defending.budget import affordable, allowances, least_seconds
+from ..studies.defending.budget import affordable, allowances, deserves_more, least_seconds
 from ..studies.defending.ladder import first_length, ladder, round_seconds
 from ..studies.defending.lines import five_lines, left_untried
 from . import driver, executors
@@ -105,10 +105,14 @@ def compare_defences(
     sweep = _planned(values, fitting, reader)
     with locked(out):
         stored = read_versioned(out / _RESULT, advice.FORMAT) if (out / _RESULT).exists() and not force else None
-        if stored and not defences:  # It keeps its list, as the usual one changes with the release.
+        has_more_time = bool(stored) and minutes > (stored or {}).get("minutes", math.inf)
+        if (
+            stored and not defences and not has_more_time
+        ):  # It keeps its list, as the usual one changes with the release.
             sweep = _stored_sweep(stored, values, reader) or sweep
         keys = [point.key for point in sweep.points]
-        if stored and (stored.get("points"), stored.get("dice_loss")) != (keys, dice_loss):
+        same = keys[: len(stored.get("points", ()))] if stored and has_more_time and not defences else keys
+        if stored and (stored.get("points"), stored.get("dice_loss")) != (same, dice_loss):
             raise InputError(
                 f"{out} holds the result for other settings. Give another --out, or --force to replace it; "
                 "settings that are the same will not run again."
@@ -117,7 +121,7 @@ def compare_defences(
         not_tried += [
             f"{defence}, for lack of time. Give more --minutes."
             for defence in chosen
-            if defence not in tried and not stored
+            if defence not in tried and (not stored or "minutes" in stored)
         ]
         seconds = allowances(tried, minutes, workers)
         points = [
@@ -127,7 +131,12 @@ def compare_defences(
         needed = max(minutes, least * -(-len(points) // workers) / 60)
         announce(f"Trying {listing(tried[1:], 10)} beside no defence, in at most about {math.ceil(needed)} minutes.")
         sweep, store = replace(sweep, points=points), Store(out, beside_files=force)
-        errors = driver.run_sweep(sweep, store, start, progress)
+        again = [
+            key
+            for key, allowed in zip(keys, seconds, strict=True)
+            if store.finished(key) and deserves_more(store.result(key), allowed)
+        ]
+        errors = driver.run_sweep(sweep, store, start, progress, again)
         for point in sweep.points:
             if point.key in errors:
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")

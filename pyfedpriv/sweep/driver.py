@@ -1,7 +1,7 @@
 """Planning a sweep, and running those of its points that are not finished."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import dataclass
@@ -62,10 +62,15 @@ def plan_sweep(path: Path, data: Path | None = None) -> Sweep:
         raise InputError(f"{path}: {error}") from error
 
 
-def run_sweep(sweep: Sweep, store: Store, start: Callable[[], Executor], progress: Progress = silent) -> dict[str, str]:
-    """Run the unfinished points, and return each failure by its point's key. With none left, no worker starts."""
+def run_sweep(
+    sweep: Sweep, store: Store, start: Callable[[], Executor], progress: Progress = silent, again: Collection[str] = ()
+) -> dict[str, str]:
+    """Run the unfinished points, and return each failure by its point's key. With none left, no worker starts.
+
+    Points whose keys are in `again` run anew, and keep their results until the new ones are there.
+    """
     points = {point.key: point for point in sweep.points}
-    left = {key: point for key, point in points.items() if not store.finished(key)}
+    left = {key: point for key, point in points.items() if key in again or not store.finished(key)}
     progress("Points", len(points) - len(left), len(points))
     if not left:
         return {}

@@ -16,7 +16,8 @@ MEMBERS = {
     "Observer": ["attack"],
     "Participant": ["explore", "guided", "rounds", "mean", "close"],
     "Records": ["names", "scores", "groups", "metrics", "to_dict"],
-    "Result": ["verdicts", "summary", "shares", "scores", "metrics", "to_dict"],
+    "Recovery": ["images", "labels", "verdict", "summary", "to_dict"],
+    "Result": ["verdicts", "summary", "layouts", "shares", "scores", "metrics", "to_dict"],
     "Task": ["logits"],
 }
 
@@ -31,7 +32,9 @@ def api():
     for name in pyfedpriv.__all__:
         yield name
         value = getattr(pyfedpriv, name)
-        built = name == "Observer" or (dataclasses.is_dataclass(value) and name not in ("Result", "Records"))
+        built = name == "Observer" or (
+            dataclasses.is_dataclass(value) and name not in ("Result", "Records", "Recovery")
+        )
         yield from arguments(name, value) if built or inspect.isfunction(value) else ()
         for member in MEMBERS.get(name, ()):
             yield f"{name}.{member}"

@@ -289,4 +289,8 @@ def test_a_metric_of_the_user_s_decides_and_a_spent_budget_ends_the_trials(cli, 
     assert secure["trials"] < 50 and "Trying secure beside no defence" in done.output
     assert any("Redrawing the images" in note for note in result("out")["not_tried"])
     assert all(html.escape(line) in Path("out/report.html").read_text() for line in result("out")["lines"][:1])
+    noise = *defend, "--rounds=2", "--trials=72", "--defence=noise:sigma=0.05,clip=1e-5", "--force"
+    for minutes, trials in ((0.001, 24), (5, 72)):
+        cli(*noise, f"--minutes={minutes}")
+        assert result("out")["defences"][1]["trials"] == trials
     cli.fails(*defend, "--metric=score", saying="FILE.py:FUNCTION")

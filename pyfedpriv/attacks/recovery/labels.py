@@ -9,7 +9,7 @@ from ...core.update import Update
 from ..labels.histograms import LastLayer, from_change
 from ..labels.views import head_names
 
-_SCALES = 2.0 ** np.arange(-3, 5, 0.25)  # Of the errors' root mean square, over that of a label that is wrong.
+_SCALES = 2.0 ** np.arange(-5, 3, 0.25)  # Tried for the error of a label that the model is sure is wrong.
 
 
 @torch.enable_grad()
@@ -24,14 +24,14 @@ def masks_from(task: Task, outputs: Tensor, errors: Tensor, labels: int) -> Tens
     plain = outputs.new_zeros(len(outputs), 1, *outputs.shape[2:])
     expected = torch.stack([errors_for(task, outputs, plain + label) for label in range(labels + 1)])
     expected = expected / expected.abs().max().clamp_min(1e-30)
-    misfits = [(errors - scale / 4 * expected).square().sum(2).min(0) for scale in _SCALES.tolist()]
+    misfits = [(errors - scale * expected).square().sum(2).min(0) for scale in _SCALES.tolist()]
     return min(misfits, key=lambda misfit: float(misfit.values.sum())).indices
 
 
 def class_numbers(task: Task, update: Update, classes: int, count: int) -> Tensor:
     """So many labels, in the shares that `pyfedpriv labels` finds in the last layer."""
     change = update.difference(task.model)
-    weight, *bias = head_names(change, classes if classes > 1 else 1)
+    weight, *bias = head_names(change, classes)
     start, weights = (tensor.flatten(1).numpy(force=True) for tensor in (update.before[weight], -change[weight]))
     shares = from_change(LastLayer(start, weights, -change[bias[0]].numpy(force=True) if bias else None))
     # Sainte-Lague's method of seats, which suits small counts.

@@ -1,5 +1,6 @@
 """The attack as a whole: from an update and the number of its images to pictures."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...core.errors import ComputationError
 from ...core.progress import Progress
 from ...core.task import Task
 from ...core.update import State, Update
-from ...data.candidates import Batch, Priors
+from ...data.candidates import Priors
 from ...data.textures import public_samples
 from ...defences import parse_defence
 from ...defences.payload import Payload
@@ -91,80 +92,117 @@ def _most_iterations(settings: Recovering, images: Tensor) -> int:
     return settings.iterations or int(max(150, min(_ITERATIONS * pieces**0.5, _MOST_WORK / pieces)))
 
 
+class _Search:
+    """One update's search. A copy of the model is one batch of one restart."""
+
+    def __init__(
+        self, task: Task, update: Update, count: int, priors: Priors | None, labels: int, settings: Recovering,
+        generator: np.random.Generator,
+    ) -> None:  # fmt: skip
+        self._task, self._update, self._count, self._settings = task, update, count, settings
+        self._priors, self._labels, self._generator = priors, labels, generator
+        self._device = next(task.model.parameters()).device
+        self._observed = observed_task(task, update, self._device)
+        self._moved: State = {name: self._observed.model.get_parameter(name) for name in update.moved(task.model)}
+        self._output_shape = self._observed.logits(torch.rand(2, *task.image_shape, device=self._device)).shape[1:]
+        self._classes = self._output_shape[0] if len(self._output_shape) == 1 else 0
+        """A classifier's number of outputs, and 0 for a segmenter."""
+
+        self._steps = find_steps(task, update, settings, *self._public(count))
+        self._copies = (settings.restarts * self._steps.batches, self._steps.size)
+        self._change = _row(update.difference(task.model), self._moved)
+        on_the_way = _row(update.before, self._moved) - self._steps.fractions.to(self._change)[:, None] * self._change
+        self._weights = on_the_way.repeat(settings.restarts, 1)
+        self._slopes, self._engine = choose_slopes(self._observed, self._moved, self._weights, *self._public_batches())
+        self._match, self._adam = self._whitened()
+
+    def _public(self, count: int) -> tuple[Tensor, Tensor]:
+        shape = self._task.image_shape
+        samples = public_samples(self._priors, count, shape, self._labels, self._classes, self._generator)
+        return samples.tensors(self._device)
+
+    def _public_batches(self) -> tuple[Tensor, Tensor]:
+        """Images for every copy, and their errors."""
+        images, targets = (values.unflatten(0, self._copies) for values in self._public(math.prod(self._copies)))
+        pairs = zip(images, targets, strict=True)
+        return images, torch.stack(
+            [errors_for(self._task, self._observed.logits(batch), wanted) for batch, wanted in pairs]
+        )
+
+    def _whitened(self) -> tuple[Match, bool]:
+        """The match with the update, and whether that looks like Adam's."""
+        turns = math.ceil(_SAMPLES / len(self._weights))
+        samples = torch.cat([self._slopes.at(self._weights, *self._public_batches())[0] for _ in range(turns)])
+        if not samples.isfinite().all():
+            raise ComputationError("The model's gradient is not finite. Check the checkpoints.")
+        payload = Payload(self._task.model, parse_defence(self._update.defence))
+        defended = payload.defence.changes_entries and not payload.defence.opaque
+        target, noise = self._change, _row(payload.variance(self._update) if defended else {}, self._moved)
+        if adam := not defended and looks_like_adam(target, samples, False):
+            target = target * samples.square().mean(0).sqrt()  # Adam divided each entry by about this.
+            noise = _LOST_TO_ADAM * target.square()
+        shapes = [value.shape for value in self._moved.values()]
+        return Match(target, shapes, samples, noise, _OWN_PART[bool(self._classes)]), adam
+
+    def _first_errors(self) -> Tensor:
+        """Noise for a segmenter. For a classifier, those of the labels that its last layer shows."""
+        errors, steps = 0.01 * torch.randn(*self._copies, *self._output_shape, device=self._device), self._steps
+        if not self._classes:
+            return errors
+        numbers = class_numbers(self._task, self._update, self._classes, steps.batches * steps.size).to(self._device)
+        errors = torch.stack(
+            [errors_for(self._task, 0 * errors[0], batch) for batch in numbers.view(steps.batches, -1)]
+        )
+        return (errors / errors.abs().max()).repeat(self._settings.restarts, 1, 1)
+
+    def _descent(self) -> Descent:
+        restarts = self._settings.restarts
+        greys = self._change.new_tensor(np.resize(_STARTS, restarts).repeat(self._steps.batches)).view(-1, 1, 1, 1, 1)
+        images = greys * (1 + 0.12 * torch.randn(*self._copies, *self._task.image_shape, device=self._device))
+        scales = torch.cat([value.norm().clamp_min(1).expand(value.numel()) for value in self._moved.values()])
+        return Descent(
+            self._slopes, self._match, self._weights, scales, images, self._first_errors(), restarts,
+            _FOR_CLASSIFIERS if self._classes else _FOR_SEGMENTERS, _hidden_gain(self._observed, images[0]),
+        )  # fmt: skip
+
+    def _pictures(self, images: Tensor, errors: Tensor, outputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The images and labels of one restart. Its last batch may have more places than the client filled."""
+        images = (images * _contrast(self._observed, self._update, self._steps, images)).clamp(0, 1).flatten(0, 1)
+        errors, outputs = errors.flatten(0, 1), outputs.flatten(0, 1)
+        if self._classes:
+            labels = functional.pad(errors, (int(self._classes == 1), 0)).argmin(1)
+        else:
+            labels = masks_from(self._task, outputs, errors, self._labels)
+        filled = errors.flatten(1).norm(dim=1).argsort(descending=True)[: self._count].sort().values
+        return images[filled].numpy(force=True), labels[filled].numpy(force=True)
+
+    def run(self, progress: Progress) -> Redrawn:
+        descent, restarts, done = self._descent(), self._settings.restarts, 0
+        most = _most_iterations(self._settings, descent.images[: self._steps.batches])
+        may_settle = restarts > 1 and not self._settings.iterations
+        for last in [int(_FIRST_CYCLE * most) + 1, most] if may_settle else [most]:
+            for iteration in range(done, last):
+                likeness, outputs = descent.step((iteration - done) / (last - done))
+                progress("Redrawing", iteration + 1, most)
+            done, order = last, likeness.argsort(descending=True).tolist()
+            by_restart = descent.images.unflatten(0, (restarts, -1)).flatten(1, 2).numpy(force=True)
+            agreement = float(matched(*by_restart[order[:2]])[1].mean()) if restarts > 1 else None
+            if agreement and agreement > _SETTLED:
+                break
+        progress("Redrawing", done, done)
+        best = (values.unflatten(0, (restarts, -1))[order[0]] for values in (descent.images, descent.errors, outputs))
+        return Redrawn(
+            *self._pictures(*best), float(likeness.max()), agreement, self._steps, self._adam, done, self._engine
+        )
+
+
 @torch.no_grad()
 def redraw(
     task: Task, update: Update, count: int, priors: Priors | None, labels: int, settings: Recovering,
     generator: np.random.Generator, progress: Progress,
 ) -> Redrawn:  # fmt: skip
     """Recover `count` images, with masks of labels up to `labels`. The task's model is on the device to compute on."""
-    device = next(task.model.parameters()).device
-    observed = observed_task(task, update, device)
-    moved = {name: observed.model.get_parameter(name) for name in update.moved(task.model)}
-    outputs = observed.logits(torch.rand(2, *task.image_shape, device=device))
-    classes = outputs.shape[1] if outputs.ndim == 2 else 0
-
-    def public(number: int) -> tuple[Tensor, Tensor]:
-        samples: Batch = public_samples(priors, number, task.image_shape, labels, classes, generator)
-        return samples.tensors(device)
-
-    steps = find_steps(task, update, settings, *public(count))
-    target, restarts = _row(update.difference(task.model), moved), settings.restarts
-    weights = (_row(update.before, moved) - steps.fractions.to(target)[:, None] * target).repeat(restarts, 1)
-    copies = (restarts * steps.batches, steps.size)
-
-    def public_batches() -> tuple[Tensor, Tensor]:
-        images, targets = (values.unflatten(0, copies) for values in public(copies[0] * copies[1]))
-        pairs = zip(images, targets, strict=True)
-        return images, torch.stack([errors_for(task, observed.logits(batch), wanted) for batch, wanted in pairs])
-
     progress("Whitening", 0, 1)
-    slopes, engine = choose_slopes(observed, moved, weights, *public_batches())
-    samples = torch.cat([slopes.at(weights, *public_batches())[0] for _ in range(-(-_SAMPLES // copies[0]))])
-    if not samples.isfinite().all():
-        raise ComputationError("The model's gradient is not finite. Check the checkpoints.")
-    payload = Payload(task.model, parse_defence(update.defence))
-    defended = payload.defence.changes_entries and not payload.defence.opaque
-    noise = _row(payload.variance(update) if defended else {}, moved)
-    if adam := not defended and looks_like_adam(target, samples, False):  # It divided each entry by about this.
-        target = target * samples.square().mean(0).sqrt()
-        noise = _LOST_TO_ADAM * target.square()
-    match = Match(target, [value.shape for value in moved.values()], samples, noise, _OWN_PART[bool(classes)])
+    search = _Search(task, update, count, priors, labels, settings, generator)
     progress("Whitening", 1, 1)
-
-    greys = target.new_tensor(np.resize(_STARTS, restarts).repeat(steps.batches)).view(-1, 1, 1, 1, 1)
-    images = greys * (1 + 0.12 * torch.randn(*copies, *task.image_shape, device=device))
-    errors = 0.01 * torch.randn(*copies, *outputs.shape[1:], device=device)
-    if classes:
-        numbers = class_numbers(task, update, classes, steps.batches * steps.size).view(steps.batches, -1).to(device)
-        errors = torch.stack([errors_for(task, outputs.new_zeros(steps.size, classes), row) for row in numbers])
-        errors = (errors / errors.abs().max()).repeat(restarts, 1, 1)
-    scales = torch.cat([value.norm().clamp_min(1).expand(value.numel()) for value in moved.values()])
-    smoothing = _FOR_CLASSIFIERS if classes else _FOR_SEGMENTERS
-    descent = Descent(
-        slopes, match, weights, scales, images, errors, restarts, smoothing, _hidden_gain(observed, images[0])
-    )
-    most, done = _most_iterations(settings, images[: steps.batches]), 0
-    for last in [int(_FIRST_CYCLE * most) + 1, most] if restarts > 1 and not settings.iterations else [most]:
-        for iteration in range(done, last):
-            likeness, outputs = descent.step((iteration - done) / (last - done))
-            progress("Redrawing", iteration + 1, most)
-        done, order = last, likeness.argsort(descending=True).tolist()
-        by_restart = images.unflatten(0, (restarts, -1)).flatten(1, 2).numpy(force=True)
-        agreement = float(matched(*by_restart[order[:2]])[1].mean()) if restarts > 1 else None
-        if agreement and agreement > _SETTLED:
-            break
-    progress("Redrawing", done, done)
-
-    best = slice(order[0] * steps.batches, (order[0] + 1) * steps.batches)
-    pictures = (images[best] * _contrast(observed, update, steps, images[best])).clamp(0, 1).flatten(0, 1)
-    errors, outputs = errors[best].flatten(0, 1), outputs[best].flatten(0, 1)
-    found = (
-        (functional.pad(errors, (1, 0)) if classes == 1 else errors).argmin(1)
-        if classes
-        else masks_from(task, outputs, errors, labels)
-    )
-    kept = errors.flatten(1).norm(dim=1).argsort(descending=True)[:count].sort().values  # A last batch may be short.
-    return Redrawn(
-        pictures[kept].numpy(force=True), found[kept].numpy(force=True), float(likeness.max()), agreement, steps, adam,
-        done, engine,
-    )  # fmt: skip
+    return search.run(progress)

@@ -31,7 +31,7 @@ class Steps(NamedTuple):
 
 def _watched(task: Task, update: Update, images: Tensor, labels: Tensor) -> tuple[int, int]:
     """The number of steps that the task's recipe takes on these, and the size of its first batch."""
-    model, sizes, steps = update.as_trained(task.model), [], []
+    model, sizes, steps = update.as_trained(task.model), list[int](), []
     model.register_forward_pre_hook(lambda _, given: sizes.extend(len(batch) for batch in given[:1]))
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         run_recipe(dataclasses.replace(task, model=model), images, labels)

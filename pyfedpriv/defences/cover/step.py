@@ -21,7 +21,7 @@ NAIVE = "cover:keep=pairs"  # It shows that the observer tries, and is never rec
 GIVES_AWAY = {
     "imaging": "An update still gives away the size of the set.",
     "layouts": "An update still gives away the size of the set, any class of yours that is not among the priors, and "
-    "something of your single layouts.",
+    "something of your layouts, which in our trials hinted at the class.",
 }
 
 

@@ -4,11 +4,14 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...defences import DefenceChain
+from .questions import leaks
 
 _USABLE = 0.9  # Of the budget. The rest goes to starting the workers and to the page.
 _CONTROL, _COVER = 1.5, 4.0  # Their parts beside another defence's. A leak shows in few trials, and a bound needs many.
+_CLEARLY_MORE = 1.2
 _FEWEST_ROUNDS = 90  # Of clients and shadow clients, with which a defence can be attacked at all.
 
 
@@ -44,3 +47,8 @@ def affordable(defences: list[DefenceChain], least: float, minutes: float, worke
     while len(defences) > 2 and min(allowances(defences, minutes, workers)) < least:
         defences = defences[:-1]
     return defences
+
+
+def deserves_more(point: dict[str, Any], seconds: float) -> bool:
+    """Whether to try a defence again, as its time ran out before a leak showed and there is now clearly more."""
+    return bool(point.get("cut_short")) and seconds > _CLEARLY_MORE * point["seconds"] and not leaks(point)

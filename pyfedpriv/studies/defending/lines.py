@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...audit.recovery import NOT_RECOVERED
+from ...audit.recovery_scores import NOT_RECOVERED
 from ...defences import NONE, parse_defence
 from .costs import worst_loss
 
@@ -32,7 +32,7 @@ def _findings(row: Row, questions: dict[str, Any]) -> str:
         by_verdict["held" if failed else "leaks"].append("what your images look like")
     openings = {
         "leaks": ("the others can learn", "and"),
-        "held": ("our attacks could not tell", "or"),
+        "held": ("our attacks, which prove no safety, could not tell", "or"),
         "inconclusive": ("it is not settled whether they can learn", "or"),
     }
     return "; ".join(
@@ -60,7 +60,7 @@ def five_lines(result: dict[str, Any]) -> list[str]:
     return [
         first,
         f"Have every lab use {chosen['defence']}: {advice[0].lower()}{advice[1:]}.",
-        f"With that, {_findings(chosen, questions)}, which is no proof of safety.",
+        f"With that, {_findings(chosen, questions)}.",
         f"The worst change is in {name}, from {before:.3f} to {after:.3f}{home}.",
         last,
     ]

@@ -35,7 +35,7 @@ def redrawn(
     iterations = min(int(seconds / (_EPOCHS_AN_ITERATION * (time.monotonic() - start))), _ITERATIONS[1])
     if iterations < _ITERATIONS[0] or federation.defence.secure or len(federation.clients[0]) != len(client):
         return None
-    steps = {} if task.train else {"batch_size": training.batch_size, "epochs": training.epochs}
+    steps: dict[str, Any] = {} if task.train else {"batch_size": training.batch_size, "epochs": training.epochs}
     with suppress(InputError, ComputationError, torch.linalg.LinAlgError):
         result = recover(
             task, update, len(client), truth=TensorDataset(client.images, client.labels.clamp_min(0)), restarts=1,

@@ -52,6 +52,7 @@ def try_defence(
         ),
         **{"trials": 0, "attacks": {}, "by_clients": None, "verdicts": None, "many_rounds": None, "images": None},
         **dict.fromkeys(["dice_by_label", "metric", "at_home", "redrawn"]),
+        **{"seconds": seconds, "cut_short": False},
         "settings": settings.flat() | {"seed": seed, "device": str(device)},
     }
     try:

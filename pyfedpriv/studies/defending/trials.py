@@ -222,7 +222,7 @@ class Trials:
 
         The largest of all classes would be biased upwards. It is None if there is no time for it.
         """
-        federation, at, clients, members = self._federation, self._plain.names.index(label), [], []
+        federation, at, clients, members = self._federation, self._plain.names.index(label), list[Client](), []
         each_round = min(self._allowance.left(_UNTIL + 0.25), 1e9) / (self._pace * len(checkpoints))
         count = min(most, int(each_round) - _REPLAYS[0] * (len(self._roles.priors) + 1))
         if count < min(most, _WATCHED):
@@ -249,7 +249,7 @@ class Trials:
         per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
         if self._defence.cover:  # The worst of many classes passes for a leak by chance, unless each has its trials.
             total = total * len(self._labels) // 2
-        done, verdicts = 0, Counter[str]()
+        done, verdicts, out_of_time = 0, Counter[str](), False
         watching = self._defence.cover and not (secure or self._defence.random) and self._settings.pool > 1
         for numbers in np.array_split(np.arange(total), max(1, total // per_group)):
             # Pooling DP-SGD means training again, so the first group shows whether that is needed.
@@ -272,18 +272,18 @@ class Trials:
             if enough and max(auc.low for auc in by_size[clients].aucs().values()) > _CLEAR_LEAK:
                 watching = False
                 break
-            if self._allowance.left(_UNTIL) < 0:
+            if out_of_time := done < total and self._allowance.left(_UNTIL) < 0:
                 break
         count = max(total if self._allowance.seconds else min(total, _WATCHED), 2 * clients)
         tables = {
             size: {name: auc._asdict() for name, auc in scores.aucs().items()} for size, scores in by_size.items()
         }
+        watched = self._watched(by_size[clients].best("replayed")[1], count, checkpoints) if watching else None
         return {
             "trials": done,
+            "cut_short": out_of_time or bool(watching and (not watched or watched["clients"] < count)),
             "attacks": tables[clients],
             "by_clients": [{"clients": size, "attacks": table} for size, table in tables.items()] if secure else None,
-            "many_rounds": self._watched(by_size[clients].best("replayed")[1], count, checkpoints)
-            if watching
-            else None,
+            "many_rounds": watched,
             "verdicts": {name: int(count) for name, count in verdicts.items()} or None,
         }
