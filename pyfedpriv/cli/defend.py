@@ -63,7 +63,7 @@ def defend(folder: Path, **flags: Any) -> None:
     from ..sweep import executors
     from ..sweep.defending import compare_defences
 
-    executor = executors.Local(flags["device"], flags["workers"], 1)
+    workers = len(executors.local_devices(flags["device"], flags["workers"], 1))
     inputs = {
         "priors": str(folder),
         "clients": list(map(str, flags["clients"])),
@@ -77,10 +77,10 @@ def defend(folder: Path, **flags: Any) -> None:
             inputs,
             defences,
             flags["out"],
-            lambda: executor,
+            lambda: executors.Local(flags["device"], flags["workers"], 1),
             dice_loss=flags["dice_loss"],
             minutes=flags["minutes"],
-            workers=executor.workers,
+            workers=workers,
             announce=display.note,
             force=flags["force"],
             command=options.command_line(),

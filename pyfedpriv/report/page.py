@@ -63,6 +63,7 @@ def page(result: Result, figures: dict[str, bytes], command: str | None, *, priv
         layouts=layouts_table(data),
         imaging=[[_picture(image, stretched=False) for image in pair] for pair in pairs],
         fitted_imaging=bool(result.imaging),
+        explained=result.imaging and result.imaging.explained,
         private=private,
         tuned=bool(result.reconstruction and result.reconstruction.tried > 1),
         most_cells=_CELLS,

@@ -54,6 +54,18 @@ def _stored_sweep(stored: dict[str, Any], values: dict[str, Any], reader: Reader
     return None
 
 
+def _run_within(
+    sweep: driver.Sweep, allowed: list[float], store: Store, start: Callable[[], executors.Executor], progress: Progress
+) -> dict[str, str]:
+    """Run each point within its seconds, and again if it was cut short before and now has more."""
+    points, again = [], []
+    for point, seconds in zip(sweep.points, allowed, strict=True):
+        points.append(replace(point, plan=replace(point.plan, unkeyed={"seconds": seconds})))
+        if store.finished(point.key) and deserves_more(store.result(point.key), seconds):
+            again.append(point.key)
+    return driver.run_sweep(replace(sweep, points=points), store, start, progress, again)
+
+
 def compare_defences(
     settings: Trial,
     inputs: dict[str, Any],
@@ -105,10 +117,9 @@ def compare_defences(
     sweep = _planned(values, fitting, reader)
     with locked(out):
         stored = read_versioned(out / _RESULT, advice.FORMAT) if (out / _RESULT).exists() and not force else None
-        has_more_time = bool(stored) and minutes > (stored or {}).get("minutes", math.inf)
-        if (
-            stored and not defences and not has_more_time
-        ):  # It keeps its list, as the usual one changes with the release.
+        # A result keeps its list, as the usual one changes with the release. More minutes may lengthen it.
+        has_more_time = stored is not None and minutes > stored.get("minutes", math.inf)
+        if stored and not defences and not has_more_time:
             sweep = _stored_sweep(stored, values, reader) or sweep
         keys = [point.key for point in sweep.points]
         same = keys[: len(stored.get("points", ()))] if stored and has_more_time and not defences else keys
@@ -123,20 +134,10 @@ def compare_defences(
             for defence in chosen
             if defence not in tried and (not stored or "minutes" in stored)
         ]
-        seconds = allowances(tried, minutes, workers)
-        points = [
-            replace(point, plan=replace(point.plan, unkeyed={"seconds": s}))
-            for point, s in zip(sweep.points, seconds, strict=True)
-        ]
-        needed = max(minutes, least * -(-len(points) // workers) / 60)
+        needed = max(minutes, least * math.ceil(len(tried) / workers) / 60)
         announce(f"Trying {listing(tried[1:], 10)} beside no defence, in at most about {math.ceil(needed)} minutes.")
-        sweep, store = replace(sweep, points=points), Store(out, beside_files=force)
-        again = [
-            key
-            for key, allowed in zip(keys, seconds, strict=True)
-            if store.finished(key) and deserves_more(store.result(key), allowed)
-        ]
-        errors = driver.run_sweep(sweep, store, start, progress, again)
+        store = Store(out, beside_files=force)
+        errors = _run_within(sweep, allowances(tried, minutes, workers), store, start, progress)
         for point in sweep.points:
             if point.key in errors:
                 raise ComputationError(f"Under {point.label['defence']}: {errors[point.key]} The others are kept.")

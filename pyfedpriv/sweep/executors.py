@@ -35,8 +35,6 @@ class Executor(Protocol):
 class InProcess:
     """Runs one point at a time in the caller's process, whose objects need be in no file. An error stops it."""
 
-    workers = 1
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._uncollected = False
@@ -73,17 +71,21 @@ def _start_worker(lifeline: Any, start_method: str | None) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def local_devices(device: str, workers: int | None, threads: int) -> list[str]:
+    """The device of each worker on this machine."""
+    chosen = choose_device(device)
+    if chosen.type == "cuda" and chosen.index is None:
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    else:
+        devices = [str(chosen)] * (max(1, joblib.cpu_count() // threads) if chosen.type == "cpu" else 1)
+    return [devices[index % len(devices)] for index in range(workers or len(devices))]
+
+
 class Local:
     """Workers on this machine, one for each GPU or `threads` cores. Each has its own pool, so it crashes alone."""
 
     def __init__(self, device: str, workers: int | None, threads: int) -> None:
-        chosen = choose_device(device)
-        if chosen.type == "cuda" and chosen.index is None:
-            devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        else:
-            devices = [str(chosen)] * (max(1, joblib.cpu_count() // threads) if chosen.type == "cpu" else 1)
-        self._devices = [devices[index % len(devices)] for index in range(workers or len(devices))]
-        self.workers = len(self._devices)
+        self._devices = local_devices(device, workers, threads)
         self._threads, self._context = threads, multiprocessing.get_context("spawn")
         self._lifeline = self._context.Pipe(duplex=False)
         self._pools: dict[int, ProcessPoolExecutor] = {}

@@ -135,11 +135,11 @@ def test_an_update_that_borrows_with_both_signs_is_not_listed():
         assert calibrate([dataclasses.replace(found, left=0.5)], 0.05, 0).listed == listed
 
 
-@pytest.mark.parametrize("rough", ["adam", "tiles"])
-def test_where_shares_are_rough_absent_states_a_larger_one(rough):
-    other = calibrate([reading(np.random.default_rng(0), np.eye(5)[0], 0.02)], 0.05, 0, **{rough: True}).estimates[1]
-    assert other.share < other.absent_below
-    assert 0.1 < other.high <= other.absent_means <= 0.5
+def test_where_shares_are_rough_absent_states_a_larger_one_but_never_one_of_three_tenths():
+    found = reading(np.random.default_rng(0), np.eye(5)[0], 0.02)
+    of_tiles, under_adam = (calibrate([found], 0.05, 0, **{rough: True}).estimates[1] for rough in ("tiles", "adam"))
+    assert of_tiles.share < of_tiles.absent_below and 0.1 < of_tiles.high <= of_tiles.absent_means <= 0.25
+    assert under_adam.high > 0.3 and under_adam.absent_below == 0
 
 
 def test_a_worse_fit_widens_the_interval_and_loses_its_say():

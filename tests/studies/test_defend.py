@@ -149,8 +149,6 @@ def test_the_ladder_fits_the_model():
 class InProcess:
     """An executor that saves starting workers. It is interrupted at one point."""
 
-    workers = 1
-
     def __init__(self, interrupt_at):
         self.ran, self._interrupt_at, self._busy = [], interrupt_at, False
 
