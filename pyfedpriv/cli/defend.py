@@ -93,9 +93,11 @@ def defend(folder: Path, **flags: Any) -> None:
 def _print(result: dict[str, Any]) -> None:
     from ..defences.dpsgd import privacy_text
     from ..report.defences import answer, cells
+    from ..studies.defending.lines import TITLES
 
     rows = [cells(row, result) for row in result["defences"]]
-    display.table(list(rows[0]), [list(row.values()) for row in rows])
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    display.table(columns, [[row[name] for name in columns] for row in rows])
     for row in result["defences"]:
         if row["privacy"]:
             click.echo(f"{row['defence']}: {privacy_text(row['privacy'])}")
@@ -105,4 +107,6 @@ def _print(result: dict[str, Any]) -> None:
         click.echo(f"Not tried: {note}")
     for line in filter(None, map(answer, result["questions"].values())):
         click.echo(line)
-    click.echo("\n".join([f"{result['summary']} {result['action']}", *result["apply"], "", *result["lines"]]))
+    click.echo("\n".join([f"{result['summary']} {result['action']}", *result["apply"], ""]))
+    for title, line in zip(TITLES, result["lines"], strict=True):
+        click.echo(f"{title}: {line}")

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from ..defences import NONE
 from ..defences.dpsgd import privacy_text
 from ..studies.defending.advice import MEANINGS, least_dice
-from ..studies.defending.lines import NEVER_TRIED, described
+from ..studies.defending.costs import worst_loss
+from ..studies.defending.lines import NEVER_TRIED, TITLES, described
 from ..studies.defending.questions import HELD_BELOW
 from .figures import drawing, png
 from .templates import data_uri, render
@@ -22,7 +23,7 @@ def bounds(auc: dict[str, Any] | None) -> str:
 
 def answer(question: dict[str, Any]) -> str:
     """One question, and what stopped the observer from answering it."""
-    verdicts, text = question["defences"], "Nothing held without ruining the model."
+    verdicts, text = question["defences"], "Nothing that was tried both held and kept the model."
     sizes = {name: verdict["clients_needed"] for name, verdict in verdicts.items() if verdict.get("clients_needed")}
     if question["recommended"]:
         text = f"{question['recommended']} held against our attack, which is no proof of safety."
@@ -37,7 +38,7 @@ def answer(question: dict[str, Any]) -> str:
 
 def cells(row: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
     """One defence's line in a table."""
-    trained = row["dice"] is not None
+    trained, control = row["dice"] is not None, result["defences"][0]
     return {
         "defence": row["defence"],
         "verdict": row["verdict"],
@@ -48,6 +49,9 @@ def cells(row: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
         },
         "wrong class named": "{wrong} of {audits}".format(**row["verdicts"]) if row["verdicts"] else "",
         "Dice": f"{row['dice']:.3f}" if trained else "",
+        "worst figure": "{}: {:.3f} to {:.3f}".format(*worst_loss(row, control))
+        if trained and row is not control
+        else "",
         "model": "diverged" if row["diverged"] else "ruined" if row["ruins_model"] else "",
         "s a round": f"{row['round_seconds']:.2g}" if trained else "",
         "kB sent": f"{row['bytes'] / 1000:,.0f}" if trained else "",
@@ -95,6 +99,7 @@ def defence_files(result: dict[str, Any], command: str) -> dict[str, bytes]:
         picture=data_uri(picture),
         meanings=MEANINGS,
         never_tried=NEVER_TRIED,
+        titles=TITLES,
         command=command,
         **helpers,
     )

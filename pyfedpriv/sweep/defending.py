@@ -134,6 +134,7 @@ def compare_defences(
             for defence in chosen
             if defence not in tried and (not stored or "minutes" in stored)
         ]
+        not_tried += ["Any defence but those that were named."] * bool(defences)
         needed = max(minutes, least * math.ceil(len(tried) / workers) / 60)
         announce(f"Trying {listing(tried[1:], 10)} beside no defence, in at most about {math.ceil(needed)} minutes.")
         store = Store(out, beside_files=force)

@@ -31,7 +31,7 @@ def test_real_images_priors_and_reconstructions_are_only_in_private(cli, trained
     private, public = picture_sizes("audit/private/report.html"), picture_sizes("audit/report.html")
     assert private.count((20, 20)) == 6 and private.count(task.image_shape[1:]) == 8
     assert all(width > 500 for width, _ in public)  # Plots alone.
-    assert "Also some real images" in Path("audit/report.html").read_text()
+    assert "Also some real pairs" in Path("audit/report.html").read_text()
 
     pyfedpriv.write_report(replace(result, imaging=None), "audit", force=True)
     assert (20, 20) not in picture_sizes("audit/private/report.html")

@@ -52,7 +52,6 @@ def _judged(point: dict[str, Any], control: dict[str, Any], dice_loss: float) ->
         _, before, after = worst_loss(point, control)
         ruins = after < before - dice_loss or as_used(point, point)["dice"] < control["trivial_dice"]
     return {key: value for key, value in point.items() if key not in ("format", "settings")} | {
-        "dice_by_label": point.get("dice_by_label"),
         **judged(point, control),
         "ruins_model": point is not control and ruins,
     }
@@ -65,14 +64,14 @@ def _worth(control: dict[str, Any], chosen: dict[str, Any], drawn: bool) -> str 
         return None
     ours = {"own": (chosen.get("at_home") or chosen)["dice"], "all": chosen["dice_of_all"]}
     best = {key: max(dice[key] for dice in ways.values()) for key in ours}
-    places = {"own": "your own images", "all": "all classes" if drawn else "all clients' images"}
+    places = {"own": "your own images", "all": f"all{' simulated' * drawn} clients' images"}
     gains = [places[key] for key in ours if ours[key] > best[key] + _GAIN]
     under = "without a defence" if chosen["defence"] == NONE else f"under {chosen['defence']}"
     verdict = (
-        f"gains on {' and on '.join(gains)}" if gains else "gains nothing over training alone, which sends no update"
+        f"gains on {' and on '.join(gains)}" if gains else f"gains nothing over training alone, or less than {_GAIN}"
     )
     figures = ", and ".join(f"{ours[key]:.3f} against {best[key]:.3f} alone on {places[key]}" for key in ours)
-    return f"Joining {under} {verdict}: the Dice is {figures}."
+    return f"Joining {under} {verdict}: the Dice, with all labels as one, is {figures}."
 
 
 def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) -> dict[str, Any]:

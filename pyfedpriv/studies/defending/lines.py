@@ -7,6 +7,7 @@ from ...defences import NONE, parse_defence
 from .costs import worst_loss
 
 Row = dict[str, Any]
+TITLES = ("What leaks", "What to do", "What is left", "What it costs", "Whether to join")
 _LEARNS = {"class": "which class of images you hold", "client": "which lab holds it", "image": "which images you used"}
 NEVER_TRIED = (
     "A server or client that changes the weights in order to learn more, and an observer with better examples than the "
@@ -27,17 +28,24 @@ def _findings(row: Row, questions: dict[str, Any]) -> str:
     by_verdict: dict[str, list[str]] = {"leaks": [], "held": [], "inconclusive": []}
     for name, question in questions.items():
         by_verdict[question["defences"][row["defence"]]["verdict"]].append(_LEARNS[name])
-    if redrawn := row.get("redrawn"):
-        failed = redrawn["verdict"] == NOT_RECOVERED
-        by_verdict["held" if failed else "leaks"].append("what your images look like")
+    if redrawn := row.get("redrawn"):  # A short search that fails settles nothing.
+        by_verdict["inconclusive" if redrawn["verdict"] == NOT_RECOVERED else "leaks"].append(
+            "what your images look like"
+        )
     openings = {
-        "leaks": ("the others can learn", "and"),
+        "leaks": ("the other labs and the server can learn", "and"),
         "held": ("our attacks, which prove no safety, could not tell", "or"),
-        "inconclusive": ("it is not settled whether they can learn", "or"),
+        "inconclusive": ("it is not settled whether an observer can learn", "or"),
     }
-    return "; ".join(
-        f"{text} {_joined(by_verdict[key], word)}" for key, (text, word) in openings.items() if by_verdict[key]
-    )
+    parts = (f"{text} {_joined(by_verdict[key], word)}" for key, (text, word) in openings.items() if by_verdict[key])
+    return "; ".join(parts)
+
+
+def _whether_to_join(result: dict[str, Any]) -> str:
+    if not (worth := result["worth_federating"]):
+        return "Whether joining pays is not known, as no model was good enough to compare."
+    answer = "No" if "gains nothing" in worth else "Yes" if result["recommended"] else "Only if you accept that leak"
+    return f"{answer}, since {worth[0].lower()}{worth[1:]}"
 
 
 def five_lines(result: dict[str, Any]) -> list[str]:
@@ -45,24 +53,25 @@ def five_lines(result: dict[str, Any]) -> list[str]:
     rows = {row["defence"]: row for row in result["defences"]}
     control, chosen, questions = rows[NONE], rows.get(result["recommended"]), result["questions"]
     first = f"Without a defence, {_findings(control, questions)}."
-    last = result["worth_federating"] or "Whether joining pays is not known, as no model was good enough to compare."
     if not chosen:
-        rest = (
-            "Assume that whoever sees your updates can learn all of this.",
+        return [
+            first,
+            f"Train alone, or only with partners who may know this, as none of the {len(rows) - 1} settings that were "
+            "tried can be recommended.",
+            "If you join, assume that whoever sees your updates learns both what leaks and what is not settled.",
             "No cost is stated, as nothing is recommended.",
-        )
-        return [first, result["summary"], *rest, last]
+            _whether_to_join(result),
+        ]
     name, before, after = worst_loss(chosen, control)
-    home = ", after a few private rounds on your own pairs" * bool(
-        parse_defence(chosen["defence"]).cover and chosen.get("at_home")
-    )
+    at_home = parse_defence(chosen["defence"]).cover and chosen.get("at_home")
     advice = described(chosen["defence"])
     return [
         first,
-        f"Have every lab use {chosen['defence']}: {advice[0].lower()}{advice[1:]}.",
+        f"If you join, have every lab use {chosen['defence']}: {advice[0].lower()}{advice[1:]}.",
         f"With that, {_findings(chosen, questions)}.",
-        f"The worst change is in {name}, from {before:.3f} to {after:.3f}{home}.",
-        last,
+        f"The worst change is in {name}, from {before:.3f} to {after:.3f}"
+        f"{', after a few private rounds on your own pairs' if at_home else ''}.",
+        _whether_to_join(result),
     ]
 
 
