@@ -10,12 +10,17 @@ import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import distributions
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 
 RESULTS = Path(__file__).parent / "results"
+# Taken at the start, as a long run may outlast it.
+COMMIT = subprocess.run(
+    "git describe --always --dirty", shell=True, capture_output=True, text=True, cwd=RESULTS
+).stdout.strip()
 PARTIAL = ("--quick", "--only", "--world", "--row")
 
 
@@ -76,12 +81,12 @@ def publish(name: str, tables: dict[str, list[dict[str, object]]], device: str =
         print(f"\n{title}\n\n{markdown(rows)}")
     if any(word.startswith(PARTIAL) or word == "tune" for word in sys.argv):
         return
-    commit = subprocess.run(["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=RESULTS)
-    words = [Path(word).name.upper() if "/" in word else word for word in sys.argv[1:]]  # Paths are the runner's own.
+    names = {"--out": "DIR", "--breaching": "PYTHON"}  # In place of the paths of whoever runs it.
+    words = [names.get(flag, "DATA") if "/" in word else word for flag, word in pairwise(sys.argv)]
     record = {
         "format": 2,
         "command": " ".join(["python -m benchmarks", name, *words]),
-        "commit": commit.stdout.strip(),
+        "commit": COMMIT,
         "machine": machine(torch.device(device)),
         "tables": tables,
     }
