@@ -24,6 +24,7 @@ from torch.utils.data import TensorDataset
 
 import pyfedpriv
 from pyfedpriv.attacks.recovery.likeness import matched, psnr
+from pyfedpriv.audit.recovery_scores import verdict_on
 from pyfedpriv.studies.layers import as_noise
 
 sys.path.append(str(Path(__file__).with_name("lab")))
@@ -72,7 +73,7 @@ def row_of(title: str, results: list[dict[str, Any]]) -> dict[str, object]:
     def mean(score: str, side: str = "truth", real: tuple[bool, ...] = (False, True)) -> str:
         return f"{np.mean([found['scores'][side][score] for found in results if found['real'] in real]):.2f}"
 
-    verdicts = [found["verdict"] for found in results]
+    verdicts = [verdict_on(found["scores"], found["likeness"]) for found in results]
     return {
         "The update": title,
         "Correlation": mean("correlation"),
@@ -119,7 +120,7 @@ def draw_curves(curves: dict[str, list[list[dict[str, Any]]]]) -> None:
     axes.set(xscale="log", xlabel="Images in the update", ylabel="Correlation with the client's images", ylim=(0, 1))
     axes.set_xticks(COUNTS, list(map(str, COUNTS)))
     axes.minorticks_off()
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(RESULTS.parents[1] / "docs/images/recovery-by-count.png", dpi=120)
 
 

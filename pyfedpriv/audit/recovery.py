@@ -33,7 +33,7 @@ from .observer import require, require_seed
 from .recovery_scores import CLEARLY, NOT_RECOVERED, PARTLY, RECOVERED, compared, verdict_on
 
 FORMAT = 1
-_LEAST_LIKENESS = 0.5  # With the update. Pictures that are fitted to noise reach about a fifth.
+_LEAST_LIKENESS = 0.5  # To the update, without the truth. Pictures that came back whole had at least 0.55.
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Recovery:
     def verdict(self) -> str:
         """Without the truth it is that of the shadow update, as far as this update's fit and restarts bear it out."""
         if self.scores:
-            return verdict_on(self.scores)
+            return verdict_on(self.scores, self.redrawn.likeness)
         assert self.shadow
-        agreement, on_shadow = self.redrawn.agreement or 0, verdict_on(self.shadow)
+        agreement, on_shadow = self.redrawn.agreement or 0, verdict_on(self.shadow, self.redrawn.likeness)
         if self.redrawn.likeness < _LEAST_LIKENESS or (on_shadow == NOT_RECOVERED and agreement < CLEARLY):
             return NOT_RECOVERED
         return RECOVERED if agreement >= CLEARLY else PARTLY

@@ -8,6 +8,8 @@ from ..data.candidates import Batch
 
 RECOVERED, PARTLY, NOT_RECOVERED = "recovered", "partly recovered", "not recovered by this attack"
 CLEARLY, _BEYOND_CHANCE = 0.7, 0.2  # A correlation; and by how much a score must pass that against other pictures.
+_FAINTLY = 0.3  # The least correlation that counts. Pictures that are fitted to noise have reached 0.26.
+_FITTED = 0.1  # The least likeness to the update. Those pictures have about 0.01.
 
 
 def _scores(images: np.ndarray, labels: np.ndarray, truth: Batch) -> dict[str, float]:
@@ -45,8 +47,14 @@ def compared(redrawn: Redrawn, truth: Batch, others: Batch | None) -> dict[str, 
     }
 
 
-def verdict_on(scores: dict[str, dict[str, float]]) -> str:
-    gains = {name: scores["truth"][name] - scores["others"][name] for name in ("correlation", "patches")}
-    if scores["truth"]["correlation"] >= CLEARLY and gains["correlation"] >= _BEYOND_CHANCE:
+def verdict_on(scores: dict[str, dict[str, float]], likeness: float) -> str:
+    """From the scores, and the pictures' `likeness` to the update. Smooth pictures can correlate by chance."""
+    correlation = scores["truth"]["correlation"]
+    passed = {
+        name for name in ("correlation", "patches") if scores["truth"][name] - scores["others"][name] >= _BEYOND_CHANCE
+    }
+    if likeness < _FITTED:
+        return NOT_RECOVERED
+    if correlation >= CLEARLY and "correlation" in passed:
         return RECOVERED
-    return PARTLY if max(gains.values()) >= _BEYOND_CHANCE else NOT_RECOVERED
+    return PARTLY if "patches" in passed or (passed and correlation >= _FAINTLY) else NOT_RECOVERED

@@ -19,6 +19,7 @@ from pyfedpriv.attacks.recovery.slopes import PlannedSlopes, TorchSlopes
 from pyfedpriv.attacks.recovery.steps import Steps, find_steps
 from pyfedpriv.attacks.recovery.whitening import Match
 from pyfedpriv.audit.recovery import task_of
+from pyfedpriv.audit.recovery_scores import verdict_on
 from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.core.seeds import torch_stream
 from pyfedpriv.models import build_segmenter
@@ -67,6 +68,14 @@ def test_noise_is_not_recovered_and_is_not_called_safe():
     model = LAB["build"]()
     result = pyfedpriv.recover(model, as_noise(update_of(model, *pairs(1)), 0), 1, 12, iterations=80, device="cpu")
     assert result.verdict == "not recovered by this attack" and "no sign of safety" in result.summary
+
+
+def test_a_chance_correlation_is_no_recovery():
+    def scores(truth, others):
+        return {"truth": {"correlation": truth, "patches": 0}, "others": {"correlation": others, "patches": 0}}
+
+    found = [verdict_on(scores(*pair), fit) for *pair, fit in ((-0.09, -0.48, 0.9), (0.5, 0, 0.01), (0.5, 0, 0.9))]
+    assert found == ["not recovered by this attack"] * 2 + ["partly recovered"]
 
 
 def test_a_classifier_gives_colour_and_its_labels():
