@@ -155,7 +155,7 @@ def main(data: Path, out: Path, split: str, quick: bool) -> None:
             rounds=ROUNDS, images=48, trials=200, minutes=minutes, force=True,
         )  # fmt: skip
         rows += [row_of("Real SEM sets" if real else "Designs", row) for row in result["defences"]]
-    publish("cover", {"When joining pays: the worst label's Dice": table} | ({"Cover": rows} if rows else {}))
+    publish("cover", ({"Cover": rows} if rows else {}) | {"When joining pays: the worst label's Dice": table})
 
 
 if __name__ == "__main__":
