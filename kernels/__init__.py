@@ -37,7 +37,7 @@ the whole of `attack`. The baselines are eager torch with its defaults, which al
 installs nothing, and needs no network, data, gdstk or compiled core. `python benchmarks/gpu.py --dry-run` runs a small
 step of each kind on the CPU.
 
-Without a GPU, the tests check, and then: how.
+What the tests check without a GPU, and how:
 
 - Each kernel's values, a whole step of the inversion, and a shadow round: In Triton's interpreter, against torch, with
   every tensor between guard bands.

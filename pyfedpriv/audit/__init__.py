@@ -13,7 +13,7 @@ Each class needs 8 distinct priors, and real pairs need 2 images. A simulation t
 
 ## Two ways of unmixing
 
-The observer has, and then: it unmixes.
+How the observer unmixes depends on what it has:
 
 - The recipe (`--train`), the imaging (`--imaging-from`), real pairs, or pieces of designs: By replay.
 - Datasets or a method of its own, or the client has a defence of its own: By replay alone.

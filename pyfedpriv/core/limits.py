@@ -2,8 +2,6 @@
 
 Each is checked from a file's header or structure, before its contents are unpacked.
 
-What, and then: at most.
-
 - An image or a mask: 8,192 pixels a side.
 - Labels in a label map: 31.
 - Classes of priors: 100.

@@ -3,7 +3,7 @@
 Each defence is a subclass of `Defence`, and a `DefenceChain` runs several in order. A new built-in one joins `KINDS` in
 `spec.py`. What is imported here loads without torch, since `--help` lists the defences.
 
-`--defence`, and then: what the client does.
+What the client does under each `--defence`:
 
 - `cover:keep=imaging`: Trains on cover in place of its own data.
 - `noise:sigma=0.01,clip=1`: Shortens its whole update, buffers included, to the length `clip` if that is given, and

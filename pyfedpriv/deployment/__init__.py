@@ -17,7 +17,7 @@
   training.
 - `loss`, `channels`, `input_mean`, `input_std`, `output_key`. How a segmenter is fed and scored.
 - `defence`. What each client does before it shares its update.
-- `protocol`, `inputs`. As above.
+- `protocol`, `inputs`. The MP-SPDZ protocol, and `shares` or `masks`, which the next section explains.
 - `min_clients`. The parties open no mean of fewer. At 2, each client learns the other's update. Default: 3.
 - `timeout`. Seconds for one message, and for each 6 MB of an upload. Raise it for `spdz2k`. It cannot raise the 60 s
   that a party waits for a peer or an invited client to connect: that is MP-SPDZ's `CONNECTION_TIMEOUT`, fixed when it
@@ -74,8 +74,6 @@ A mean is opened to 36 bits, and the coordinator knows each client's weight in i
 coarse grid, only one choice of them would give that mean. So a client first takes its values off the grid, with the
 same secret random numbers:
 
-Values, and then: what the client shares.
-
 - bfloat16 or float16, also after conversion to float32: Each one moved to a random place among the numbers that round
   to it.
 - Whole numbers, such as BatchNorm's counter: The same, so a mean of unequal counters may be off by one.
@@ -92,7 +90,7 @@ here those save no bytes. `train`, `simulate` and `defend` take none of these st
 With its shares, a client tells the servers the training, the round, a digest of the weights, guidance and settings
 that it started from, how it was weighed, which tensors it changed, and a keyed hash of its update.
 
-A coordinator that cheats by, and then: is stopped by.
+Here are the ways in which a coordinator could cheat, and who stops each:
 
 - Sending clients different models (Pasquini et al. (https://arxiv.org/abs/2111.07380)), or weighing one above its
   share: The servers, which open a mean only if all its clients say the same and their weights are their shares of the
@@ -129,8 +127,6 @@ Each server takes one whole input from each client, refuses a mean of fewer than
 it is opened. A client checks that all three servers run with its own `min_clients` before it sends a share.
 
 ## When something fails
-
-Event, and then: what happens.
 
 - A client dies or stalls: After `timeout` or `train_timeout`, the others upload again without it, and do not train
   again. It can join again at any time.

@@ -11,7 +11,7 @@ A client that reports `partition-id` among its metrics gets that number, and kee
 are numbered by node as they first appear, and `manifest.json` gives each one's latest node. The folder holds the very
 updates that leak, so guard it as you guard them.
 
-With, and then: the run holds.
+What the run holds under Flower's own defences:
 
 - SecAgg or SecAgg+: One update a round: the mean of all its clients, under the defence `secure`. The protocol clips
   BatchNorm's counters, so they are left out.

@@ -24,8 +24,6 @@ deployment's file, and then among the installed packages.
 
 These pass through `attack` and `records` as their libraries build them, with no flag that describes the model:
 
-Library, and then: model.
-
 - `segmentation_models_pytorch` 0.6: `Unet("resnet18")`.
 - MONAI 1.6: `UNet` and `SwinUNETR`, in two dimensions.
 - `transformers` 5.27: `SegformerForSemanticSegmentation`, also where the training function gives it the labels.

@@ -59,8 +59,6 @@ A prior's start and its jitter depend on the seed and its own mask alone. The at
 
 The paper leaves these open. The preset takes the reading that came closest to its tables.
 
-Open point, and then: the preset.
-
 - BatchNorm's mode: Evaluation, with the running statistics of the starting checkpoint. A layer whose statistics never
   moved, as under `local-bn`, uses each image's own.
 - MSE and cosine: One of each for every layer, summed. The MSE is a mean, so the cosine does nearly all the work.

@@ -32,7 +32,7 @@ failing that, to 64 if unequal or over 1,024 pixels. About 2,000 pieces a folder
 A microscope's data bar is cut off first, whether or not the mask includes it. These rules are tested on generated
 files only. For any other file, such as a PNG made from the original, give `data_bar`.
 
-Maker, and then: the bar's place is read from.
+Where each maker's files state the bar's place:
 
 - FEI and Thermo Fisher: The TIFF's `ResolutionY` and `DatabarHeight`.
 - Phenom: `databarHeight` in the TIFF or JPEG.

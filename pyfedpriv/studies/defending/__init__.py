@@ -24,7 +24,7 @@ not finite fails the command.
 The trials reuse the folders' images, so the bounds hold for these folders. To favour the observer, it fits the imaging
 and the optimiser on one undefended update that is not scored.
 
-Attack, and then: what it does.
+These are the attacks:
 
 - plain: Unmixes the update as if nothing had been done to it.
 - adapted: Unmixes with the error that the defence left in each entry added to the covariance, so an entry counts by
