@@ -37,7 +37,7 @@ def module_text(name: str) -> str:
 
 
 def commands(command: click.Command, parent: click.Context | None, name: str) -> Iterator[str]:
-    context = click.Context(command, parent, name, terminal_width=110, max_content_width=110)
+    context = click.Context(command, parent, name, terminal_width=110, **main.context_settings)
     yield f"## {context.command_path}\n\n```text\n{command.get_help(context)}\n```"
     for inner, subcommand in getattr(command, "commands", {}).items():
         yield from commands(subcommand, context, inner)
