@@ -1,8 +1,10 @@
 """`pyfedpriv sweep`"""
 
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,11 +12,17 @@ from ..core.errors import ComputationError
 from . import options
 from .printing import display
 
+if TYPE_CHECKING:
+    from ..sweep.driver import Sweep
+    from ..sweep.executors import Executor
+
 
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.out()
-@click.option("--data", type=options.PATH, metavar="DIR", help="Where the priors and data that the file names lie.")
+@click.option(
+    "--data", type=options.PATH, metavar="DIR", help="Where the priors, libraries and data that the file names lie."
+)
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on the Ray cluster whose head is at HOST:PORT, or auto.")
 @options.workers
 @click.option(
@@ -25,19 +33,32 @@ def sweep(
     file: Path, out: Path, data: Path | None, address: str | None, workers: int | None, threads: int, device: str
 ) -> None:
     """Run the grid of experiments in a TOML file. Run it again to resume."""
-    from ..core.output.folders import locked, write_together
-    from ..report.curves import curves_png
-    from ..sweep import driver, executors, tables
-    from ..sweep.jobs import JOBS
-    from ..sweep.plots import earlier_plots, sweep_plots
-    from ..sweep.store import Store
+    from ..sweep import driver, executors
 
     def start() -> executors.Executor:
         if address is None:
             return executors.Local(device, workers, threads)
         return executors.Cluster(address, device, workers, threads, display.note)
 
-    planned = driver.plan_sweep(file, data)
+    errors = [
+        error for name, planned in driver.plan_parts(file, data).items() for error in _run(planned, out / name, start)
+    ]
+    if failed := [error for error in errors if error]:
+        raise ComputationError(
+            f"{len(failed)} of {len(errors)} points failed; results.csv has each cause, and running again retries "
+            f"them. The first: {failed[0]}"
+        )
+
+
+def _run(planned: "Sweep", out: Path, start: Callable[[], "Executor"]) -> list[str | None]:
+    """Run one sweep, and write and print its tables. Returns each point's error, if it has one."""
+    from ..core.output.folders import locked, write_together
+    from ..report.curves import curves_png
+    from ..sweep import driver, tables
+    from ..sweep.jobs import JOBS
+    from ..sweep.plots import earlier_plots, sweep_plots
+    from ..sweep.store import Store
+
     headlines = JOBS[planned.job].headlines
     plans = [point.plan for point in planned.points]
     for warning in dict.fromkeys(
@@ -69,8 +90,4 @@ def sweep(
     )
     click.echo("Counts or means over seeds, with a 95% interval (+-) or the mean of each point's bounds (to).")
     click.echo(f"Wrote results.csv, summary.csv and plots to {out}")
-    if failed := [row["error"] for row in rows if row["error"]]:
-        raise ComputationError(
-            f"{len(failed)} of {len(rows)} points failed; results.csv has each cause, and running again retries them. "
-            f"The first: {failed[0]}"
-        )
+    return [row["error"] for row in rows]

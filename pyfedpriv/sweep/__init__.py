@@ -21,6 +21,17 @@ before any work.
   rates and verdicts are counted, as in `2 of 3`. The table has the leading classes' verdicts and shares. A figure that
   has bounds of its own, as a share or an AUC does, is shown with their means, as in `0.690 (0.27 to 1.00)`.
 
+## Data, libraries and several sweeps
+
+With `--data DIR`, the paths of `priors`, `library`, `clients` and `data` start at DIR, less any leading `../`.
+
+A table `[[cells]]` draws a folder of priors that is missing, as the command `cells` would. Its keys are `priors` (that
+folder), `library`, `layers` (as in `["metal=67/20"]`), `boundary` and, if it is not 64, `size`. Several tables may add
+to one folder. The priors are drawn for the run alone, so nothing is written beside your data.
+
+A file that holds only `sweeps = ["first.toml", "second.toml"]` checks those files, and then runs each into a folder of
+its name.
+
 ## Workers
 
 By default there is one worker for each GPU, or without one for each core. `--workers` and `--threads` change that.

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..core.errors import InputError
@@ -14,7 +15,7 @@ from ..core.output.folders import write_whole
 from ..core.plugins import describe
 from ..core.progress import Progress, silent
 from .executors import Executor
-from .grid import read_grid
+from .grid import read_grid, read_parts
 from .jobs import JOBS
 from .jobs.base import Plan, Reader
 from .store import Store
@@ -57,9 +58,24 @@ def plan_sweep(path: Path, data: Path | None = None) -> Sweep:
         if not isinstance(grid.job, str) or grid.job not in JOBS:
             raise InputError(f"job must be one of {', '.join(JOBS)}, not {grid.job!r}.")
         grid.require_keys(JOBS[grid.job].defaults)
-        return plan_points(grid.job, grid.points(), Reader(path.parent, data))
+        reader = Reader(path.parent, data)
+        with TemporaryDirectory() as scratch:
+            if grid.cells:
+                from .libraries import draw_missing_priors  # Only this needs gdstk.
+
+                reader.drawn = draw_missing_priors(grid.cells, reader, Path(scratch))
+            return plan_points(grid.job, grid.points(), reader)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def plan_parts(path: Path, data: Path | None = None) -> dict[str, Sweep]:
+    """Plan a file's sweep, or all the sweeps that it lists, by the names of their folders."""
+    try:
+        parts = read_parts(path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return {name: plan_sweep(part, data) for name, part in parts.items()}
 
 
 def run_sweep(
@@ -71,7 +87,7 @@ def run_sweep(
     """
     points = {point.key: point for point in sweep.points}
     left = {key: point for key, point in points.items() if key in again or not store.finished(key)}
-    progress("Points", len(points) - len(left), len(points))
+    progress("Experiments", len(points) - len(left), len(points))
     if not left:
         return {}
     errors: dict[str, str] = {}
@@ -117,5 +133,5 @@ def run_sweep(
                 else:
                     write_whole(store.shared(key), outcome.files[SHARED])
                     continue
-                progress("Points", len(points) - len(left), len(points))
+                progress("Experiments", len(points) - len(left), len(points))
     return errors

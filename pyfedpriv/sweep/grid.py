@@ -12,7 +12,7 @@ from ..core.errors import InputError
 from ..settings.base import SPELLINGS
 from ..settings.files import read_toml, refuse_unknown
 
-_TOP = ("job", "seeds", "settings", "grid", "cases")
+_TOP = ("job", "seeds", "settings", "grid", "cases", "cells")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Grid:
     settings: dict[str, Any]
     axes: dict[str, list[Any]]
     cases: list[dict[str, Any]]
+    cells: list[dict[str, Any]]
 
     def require_keys(self, known: Collection[str]) -> None:
         if any("seed" in table for table in (self.settings, self.axes, *self.cases)):
@@ -63,6 +64,21 @@ def _respelled(table: Any, refusal: str) -> dict[str, Any]:
     return {SPELLINGS.get(key) or key: value for key, value in table.items()}
 
 
+def read_parts(path: Path) -> dict[str, Path]:
+    """The files that a file lists as its `sweeps`, by the name of each one's folder. A plain sweep is its only part."""
+    top = read_toml(path)
+    if "sweeps" not in top:
+        return {"": path}
+    refuse_unknown(top, ["sweeps"], "in a file that lists other sweeps")
+    names = top["sweeps"]
+    if not names or not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError('sweeps must list files, as in sweeps = ["first.toml", "second.toml"].')
+    parts = {Path(name).stem: path.parent / name for name in names}
+    if len(parts) < len(names):
+        raise InputError("sweeps lists two files of one name, which would share a folder. Rename one.")
+    return parts
+
+
 def read_grid(path: Path) -> Grid:
     top = read_toml(path)
     refuse_unknown(top, _TOP, "at the top of the file, outside [settings] and [grid]")
@@ -72,7 +88,10 @@ def read_grid(path: Path) -> Grid:
     )
     tables = listed if isinstance(listed := top.get("cases", [{}]), list) else [None]
     cases = [_respelled(case, "cases must be tables, each opened by a line [[cases]].") for case in tables]
-    grid = Grid(top.get("job", "attack"), top.get("seeds", [0]), settings, axes, cases)
+    cells = top.get("cells", [])
+    if not isinstance(cells, list) or not all(isinstance(table, dict) for table in cells):
+        raise InputError("cells must be tables, each opened by a line [[cells]].")
+    grid = Grid(top.get("job", "attack"), top.get("seeds", [0]), settings, axes, cases, cells)
     lists: dict[str, list[Any]] = {"seeds": grid.seeds, "cases": grid.cases, **grid.axes}
     for name, values in lists.items():
         _require_list(name, values)

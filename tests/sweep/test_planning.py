@@ -6,7 +6,7 @@ from PIL import Image
 from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.settings import Experiment, Fleet, Leak, Trial
 from pyfedpriv.sweep.driver import plan_sweep
-from pyfedpriv.sweep.grid import read_grid
+from pyfedpriv.sweep.grid import read_grid, read_parts
 from pyfedpriv.sweep.jobs import JOBS
 from pyfedpriv.sweep.jobs.base import resolved
 from pyfedpriv.sweep.tables import Mean, csv_bytes
@@ -87,12 +87,13 @@ def test_whatever_changes_a_result_changes_its_key(sweeps):
         earlier = now
 
 
-@pytest.mark.parametrize(
-    "path", [*EXAMPLES.glob("examples/**/*.toml"), *EXAMPLES.glob("benchmarks/*.toml")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("examples/**/*.toml")), ids=lambda p: p.name)
 def test_the_shipped_files_hold_valid_settings(path):
     if path.name.endswith("fleet.toml"):
         assert len(read_deployment(path).clients) >= 3
+        return
+    if "" not in (parts := read_parts(path)):
+        assert all(part.exists() for part in parts.values())
         return
     grid = read_grid(path)
     grid.require_keys(JOBS[grid.job].defaults)

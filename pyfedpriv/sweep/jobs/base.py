@@ -66,7 +66,9 @@ class Reader:
 
     folder: Path
     data: Path | None = None
-    """Where the priors and the labelled data lie instead. Their paths then lose any leading `../`."""
+    """Where the priors, libraries and labelled data lie instead. Their paths then lose any leading `../`."""
+    drawn: dict[Path, Path] = field(default_factory=dict)
+    """For a folder of priors that is missing, the one that the file's `[[cells]]` drew in its place."""
     _known: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -77,9 +79,11 @@ class Reader:
     def path(self, name: str, value: Any) -> Path:
         if not isinstance(value, str) or not value:
             raise InputError(f"{name} must be a path in quotes" + ("." if value is None else f", not {value!r}."))
-        if self.data and name in ("priors", "clients", "data"):
-            return self.data.joinpath(*dropwhile("..".__eq__, Path(value).expanduser().parts))
-        return self.folder / Path(value).expanduser()
+        if self.data and name in ("priors", "library", "clients", "data"):
+            path = self.data.joinpath(*dropwhile("..".__eq__, Path(value).expanduser().parts))
+        else:
+            path = self.folder / Path(value).expanduser()
+        return self.drawn.get(path, path)
 
     def read(self, name: str, value: Any, load: Callable[..., Input], *arguments: Hashable) -> Input:
         path = self.path(name, value)
