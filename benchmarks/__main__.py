@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-NAMES = sorted(path.stem for path in FOLDER.glob("[!_]*.py") if '__name__ == "__main__"' in path.read_text())
+SCRIPTS = sorted(FOLDER.glob("[!_]*.py"))
+NAMES = ["gpu", "tables", *(path.stem for path in SCRIPTS if "@click.command" in path.read_text("utf-8"))]
 
 if __name__ == "__main__":
     if sys.argv[1:2] not in ([name] for name in NAMES):

@@ -1,6 +1,5 @@
 """Times the fused matching loss and total variation against eager torch: Triton on a GPU, numba on a CPU."""
 
-import json
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -8,12 +7,11 @@ from typing import Any
 
 import click
 import torch
-from measuring import RESULTS, machine, spread, timed
+from measuring import keep, publish, spread, timed
 from pyfedpriv.kernels.cpu.simd import follow_torch_threads
 
 from pyfedpriv.attacks.inversion.fused import Matching, add_total_variation
 from pyfedpriv.attacks.inversion.objective import layer_weights, matching_loss, total_variation
-from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.models.segmenters import UNet
 
@@ -72,12 +70,12 @@ def variation(size: int, device: torch.device, rate: float) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.option("--device", "name", default="auto")
 @click.option("--tune", is_flag=True, help="On a GPU, also time other launch shapes for the matching loss.")
-@click.option("--small", is_flag=True, help="Only the small cases.")
-@click.option("--out", type=click.Path(path_type=Path), help="[default: results/fused-DEVICE.json]")
-def main(name: str, tune: bool, small: bool, out: Path | None) -> None:
+@click.option("--result", type=click.Path(path_type=Path), help="Also write the figures there, after each case.")
+@click.option("--quick", is_flag=True, help="Only the small cases.")
+def main(name: str, tune: bool, result: Path | None, quick: bool) -> None:
     device = choose_device(name)
     follow_torch_threads()
-    source, copy = torch.ones(2, 2 ** (23 if small else 27), device=device)
+    source, copy = torch.ones(2, 2 ** (23 if quick else 27), device=device)
     rate = 2 * source.nbytes / busy(lambda: copy.copy_(source), device)["ms"]
     few, results = 25 if device.type == "cuda" else 4, {}
     cases = {
@@ -86,18 +84,22 @@ def main(name: str, tune: bool, small: bool, out: Path | None) -> None:
         f"matching, 31 M parameters, {few} priors": partial(matching, 64, 4, few, tune=tune),
         "total variation, 256 px, 100 priors": partial(variation, 256),
     }
-    record = {"format": 1, "machine": machine(device), "copy_gb_per_s": round(rate / 1e6, 1), "cases": results}
-    for label, measure in list(cases.items())[: 2 if small else None]:
-        results[label] = measure(device, rate)
-        (out or RESULTS / f"fused-{device.type}.json").write_text(json.dumps(record, indent=1) + "\n")
-    rows = []
-    for name, case in results.items():
-        eager, fused, eager_busy, fused_busy = (
-            case[key]["ms"] for key in ("eager", "fused", "eager_busy", "fused_busy")
+    rows: list[dict[str, object]] = []
+    tables = {f"Fused kernels, where a copy moves {rate / 1e6:.0f} GB a second": rows}
+    for label, measure in list(cases.items())[: 2 if quick else None]:
+        case = results[label] = measure(device, rate)
+        rows.append(
+            {
+                "Case": label,
+                "Eager ms": case["eager"]["ms"],
+                "Fused ms": case["fused"]["ms"],
+                "Times as fast, without Python": f"{case['eager_busy']['ms'] / case['fused_busy']['ms']:.1f}",
+                "Share of the copy's rate": case["share_of_copy_rate"],
+            }
         )
-        gains = [f"{gain:.1f}" for gain in (eager / fused, eager_busy / fused_busy)]
-        rows.append([name, eager, fused, *gains, case["share_of_copy_rate"]])
-    table(["case", "eager ms", "fused ms", "times as fast", "without Python", "share of copy rate"], rows)
+        if result:
+            keep(result, "fused", tables, device, results)
+    publish("fused", tables, device, results)
 
 
 if __name__ == "__main__":

@@ -46,14 +46,16 @@ def steps(device: str) -> list[Step]:
         "gpu",
         *(str(p) for p in sorted(ROOT.glob("tests/*/test_*.py")) if marks.search(p.read_text())),
     ]
-    fused = ["benchmarks/fused.py", on, "--out", RESULT]
-    verdicts = ["benchmarks/verdict_speed.py", on, "--out", SCRATCH, "--result", RESULT, "--only=four classes, unmix"]
-    rounds = ["benchmarks/shadow_rounds.py", on, "--out", RESULT, "--model=residual"]
+    fused = ["benchmarks/fused.py", on, "--result", RESULT]
+    commands = ["benchmarks/commands.py", on, "--out", SCRATCH, "--result", RESULT]
+    rounds = ["benchmarks/shadow_rounds.py", on, "--result", RESULT, "--case=residual"]
 
     def inversion(case: str, seconds: int, *names: str) -> Step:
         flags = [f"--case={case}", f"--timeout={seconds // len(names)}", *(f"--only={name}" for name in names)]
         return Step(
-            f"inversion, {case}: {', '.join(names)}", seconds, ["benchmarks/inversion.py", on, "--out", RESULT, *flags]
+            f"inversion, {case}: {', '.join(names)}",
+            seconds,
+            ["benchmarks/inversion.py", on, "--result", RESULT, *flags],
         )
 
     in_parallel = ["--numprocesses=8"] * bool(find_spec("xdist"))
@@ -61,10 +63,10 @@ def steps(device: str) -> list[Step]:
         return [
             Step("kernel tests", 90, [*kernels, "gpu-shape0"], _TESTS),
             Step("GPU tests", 90, marked, _TESTS),
-            Step("kernels against eager", 90, [*fused, "--small"]),
+            Step("kernels against eager", 90, [*fused, "--quick"]),
             inversion("small", 90, "reference"),
-            Step("shadow rounds", 90, [*rounds, "--size=16", "--rounds=4"]),
-            Step("verdicts", 90, [*verdicts, "--size=16"]),
+            Step("shadow rounds", 90, [*rounds, "--quick"]),
+            Step("whole commands", 90, [*commands, "--quick"]),
         ]
     return [
         Step("kernel tests", 60, [*kernels, "gpu or tensor_cores or guard", *in_parallel], _TESTS),
@@ -72,7 +74,7 @@ def steps(device: str) -> list[Step]:
         Step("shadow rounds", 80, [*rounds, "--size=32", "--rounds=256"]),
         Step("GPU tests", 110, [*marked, *in_parallel], _TESTS),
         inversion("paper", 120, "ours", "reference", "graph"),
-        Step("the whole of attack", 85, [*verdicts, "--only=four classes, auto", "--only=four classes, by replay"]),
+        Step("whole commands", 85, [*commands, "--case=gradients", "--case=one", "--case=shadows"]),
         Step("kernels against eager", 30, fused),
     ]
 

@@ -16,41 +16,42 @@ import numpy as np
 import torch
 from contenders import Case
 from flop_limit import limit
-from matplotlib.figure import Figure
-from measuring import RESULTS, machine
+from measuring import digits, keep, publish
 
 from pyfedpriv.attacks.inversion.engines.planned import Planned
 from pyfedpriv.attacks.inversion.engines.selection import choose_engine
 from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
-from pyfedpriv.report.figures import drawing, png
 from pyfedpriv.settings import Simulation
 from pyfedpriv.studies.layers import train_clients
 
 HERE = Path(__file__).resolve().parent
 CONTENDERS = {
-    "reference": "plain autograd",
-    "graph": "plain autograd as a CUDA graph",
-    "breaching": "breaching",
-    "vmap": "torch.func.vmap",
-    "compile": "torch.compile",
     "ours": "pyfedpriv",
-    "limit": "the limit",
+    "reference": "Plain autograd",
+    "graph": "As a CUDA graph",
+    "breaching": "breaching",
+    "vmap": "`vmap`",
+    "compile": "`torch.compile`",
+    "limit": "The arithmetic alone",
 }
 CASES: dict[str, dict[str, Any]] = {
     "small": {"architecture": "unet", "width": 8, "depth": 3, "size": 64, "priors": 100},
-    "medium": {"architecture": "unet", "width": 16, "depth": 4, "size": 128, "priors": 20},
     "residual": {"architecture": "residual", "width": 8, "depth": 3, "size": 64, "priors": 100},
-    "tenfold": {"architecture": "unet", "width": 8, "depth": 3, "size": 64, "priors": 1000},
+    "medium": {"architecture": "unet", "width": 16, "depth": 4, "size": 128, "priors": 20},
     "paper": {"architecture": "unet", "width": 64, "depth": 4, "size": 256, "priors": 2},
 }
-# The same with BatchNorm in evaluation mode.
-CASES |= {f"{label}-running": CASES[label] | {"statistics": "running"} for label in ("medium", "paper")}
-# torch.compile takes many minutes over each model, and at the paper's scale every contender is slow.
-_UNCOMPILED = [name for name in CONTENDERS if name != "compile"]
-ON_A_CPU = {"medium": _UNCOMPILED, "residual": _UNCOMPILED, "paper": ["reference", "ours", "limit"]}
-ON_A_GPU = dict.fromkeys(["medium", "residual", "paper"], _UNCOMPILED)
+QUICK = {"architecture": "unet", "width": 4, "depth": 1, "size": 16, "priors": 4}
+
+
+def contenders_for(label: str, device: torch.device) -> list[str]:
+    """Those that run unless --only names others. torch.compile takes many minutes over each model."""
+    if label == "quick":
+        return ["ours", "reference"]
+    if label == "paper" and device.type == "cpu":  # There every contender is slow.
+        return ["ours", "reference", "limit"]
+    return [name for name in CONTENDERS if name != "compile" and (name != "graph" or device.type == "cuda")]
 
 
 @lru_cache(maxsize=1)
@@ -92,9 +93,10 @@ def measure(case: dict[str, Any], names: list[str], device: torch.device, breach
                 timings[name] = limit(Simulation().updated(case).network, case["size"], device)
             else:
                 timings[name] = contend(name, Path(folder, "case.pt"), device, breaching, timeout)
-                if (agreement := cosine(Path(folder), name)) is not None:
-                    timings[name]["cosine"] = agreement
             click.echo(f"  {name}: {timings[name]}", err=True)
+        for name in names:
+            if (agreement := cosine(Path(folder), name)) is not None:
+                timings[name]["cosine"] = agreement
     return timings
 
 
@@ -138,85 +140,45 @@ def contend(name: str, path: Path, device: torch.device, breaching: str | None, 
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def chart(results: dict[str, Any]) -> bytes:
-    cases = [case for case in results["cases"].values() if len(case["timings"]) > 2]
-    hardware = results["machine"]["gpu"] or f"{results['machine']['threads']} threads of {results['machine']['cpu']}"
-    with drawing():
-        columns = min(3, len(cases))
-        rows = -(-len(cases) // columns)
-        figure = Figure((3.4 * columns + 0.6, 2.8 * rows), layout="constrained")
-        figure.suptitle(f"Milliseconds per prior and iteration (median and quartiles; {hardware})")
-        for place, case in enumerate(cases, 1):
-            plot = figure.add_subplot(rows, columns, place)
-            times = {name: entry for name, entry in case["timings"].items() if "ms" in entry}
-            medians = [entry["ms"] for entry in times.values()]
-            errors = [[abs(entry[end] - entry["ms"]) for entry in times.values()] for end in ("low", "high")]
-            colours = [{"ours": "tab:blue", "limit": "gainsboro"}.get(name, "darkgrey") for name in times]
-            bars = plot.barh([CONTENDERS[name] for name in times], medians, xerr=errors, color=colours)
-            plot.bar_label(bars, [f"{value:.3g}" if value < 1000 else f"{value:,.0f}" for value in medians], padding=3)
-            plot.invert_yaxis()
-            plot.set_xlim(0, 1.25 * max(medians))
-            mode = ",\nrunning statistics" if case.get("statistics") == "running" else ""
-            plot.set_title("{architecture}, width {width}, depth {depth}, {size} px".format(**case) + mode, size=9)
-        return png(figure)
-
-
-def report(results: dict[str, Any]) -> None:
-    rows = []
-    for label, case in results["cases"].items():
-        ours, least = (case["timings"].get(name, {}).get("ms", float("nan")) for name in ("ours", "limit"))
-        for name, entry in case["timings"].items():
-            if "error" in entry:
-                rows.append([label, name, *[""] * 6, entry["error"]])
-                continue
-            times = [f"{entry['ms']:.4g}", f"{entry['low']:.4g}-{entry['high']:.4g}"]
-            ratios = [f"{entry['ms'] / other:.2f}" for other in (ours, least)]
-            rows.append(
-                [label, name, *times, *ratios, *(entry.get(key, "") for key in ("cosine", "peak_gb", "variant"))]
-            )
-    table(["case", "contender", "ms", "quartiles", "x ours", "x limit", "cosine", "peak GB", "best variant"], rows)
+def row_of(case: dict[str, Any]) -> dict[str, object]:
+    kind = {"unet": "U-Net", "residual": "Residual"}[case["architecture"]]
+    times = {CONTENDERS[name]: entry.get("error") or digits(entry["ms"]) for name, entry in case["timings"].items()}
+    return {"Model": "{}, width {width}, depth {depth}, {size} px".format(kind, **case)} | times
 
 
 @click.command(help=__doc__)
 @click.option("--breaching", metavar="PYTHON", help="The interpreter of an environment that has breaching.")
-@click.option("--case", "cases", type=click.Choice(list(CASES)), multiple=True, help="Only these cases.")
+@click.option("--case", "labels", type=click.Choice(list(CASES)), multiple=True, help="Only these cases.")
 @click.option("--only", type=click.Choice(list(CONTENDERS)), multiple=True, help="Only these contenders.")
+@click.option("--running", is_flag=True, help="With BatchNorm in evaluation mode. It needs --case.")
 @click.option("--device", default="auto")
 @click.option("--timeout", default=900, show_default=True, help="Seconds for one contender on one case.")
-@click.option("--out", type=click.Path(path_type=Path), help="[default: results/inversion-DEVICE.json]")
-@click.option("--redraw", is_flag=True, help="Time nothing: print the stored file and draw its chart.")
+@click.option("--result", type=click.Path(path_type=Path), help="Also write the figures there, after each case.")
 @click.option("--profile", "by_layer", is_flag=True, help="Store nothing: print our times by layer and pass.")
+@click.option("--quick", is_flag=True, help="A tiny model, beside plain autograd.")
 def main(
-    breaching: str | None,
-    cases: tuple[str, ...],
-    only: tuple[str, ...],
-    device: str,
-    timeout: int,
-    out: Path | None,
-    redraw: bool,
-    by_layer: bool,
-) -> None:
-    chosen = choose_device(device)
-    out, cuda = out or RESULTS / f"inversion-{chosen.type}.json", chosen.type == "cuda"
-    if by_layer:
-        for label in cases or ["medium"]:
-            click.echo(label)
-            profile(CASES[label], chosen)
-        return
-    if not redraw:
-        measured = {}
-        for label in cases or CASES:
-            click.echo(label, err=True)
-            model = label.removesuffix("-running")
-            case = CASES[label] | ({"priors": 100} if cuda and model in ("medium", "paper") else {})
-            names = ["ours", "limit"] if model == "tenfold" else (ON_A_GPU if cuda else ON_A_CPU).get(model, CONTENDERS)
-            names = [name for name in names if name in (only or CONTENDERS) and (cuda or name != "graph")]
-            measured[label] = case | {"timings": measure(case, names, chosen, breaching, timeout)}
-            out.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": measured}, indent=1) + "\n")
-    results = json.loads(out.read_text())
-    report(results)
-    if any(len(case["timings"]) > 2 for case in results["cases"].values()):
-        out.with_suffix(".png").write_bytes(chart(results))
+    breaching: str | None, labels: tuple[str, ...], only: tuple[str, ...], running: bool, device: str, timeout: int,
+    result: Path | None, by_layer: bool, quick: bool,
+) -> None:  # fmt: skip
+    chosen, measured = choose_device(device), {}
+    if running and not labels:
+        raise click.UsageError("--running needs --case.")
+    cases = {"quick": QUICK} if quick else {label: CASES[label] for label in labels or CASES}
+    for label, case in cases.items():
+        click.echo(label, err=True)
+        case = (
+            case | ({"statistics": "running"} if running else {}) | ({"priors": 100} if chosen.type == "cuda" else {})
+        )
+        if by_layer:
+            profile(case, chosen)
+            continue
+        names = list(only) or contenders_for(label, chosen)
+        measured[label] = case | {"timings": measure(case, names, chosen, breaching, timeout)}
+        tables = {"Milliseconds for each prior and iteration of the inversion": list(map(row_of, measured.values()))}
+        if result:
+            keep(result, "inversion", tables, chosen, measured)
+    if measured:
+        publish("inversion", tables, chosen, measured)
 
 
 if __name__ == "__main__":

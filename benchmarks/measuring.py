@@ -19,9 +19,12 @@ import torch
 RESULTS = Path(__file__).parent / "results"
 # Taken at the start, as a long run may outlast it.
 COMMIT = subprocess.run(
-    "git describe --always --dirty", shell=True, capture_output=True, text=True, cwd=RESULTS
-).stdout.strip()
-PARTIAL = ("--quick", "--only", "--world", "--row")
+    "git rev-parse --short HEAD && git diff --quiet HEAD -- :/ :!results || echo dirty",
+    shell=True, capture_output=True, text=True, cwd=RESULTS.parent,
+).stdout.strip().replace("\n", "-")  # fmt: skip
+PARTIAL = ("--quick", "--only", "--world", "--row", "--case")
+Tables = dict[str, list[dict[str, object]]]
+"""Each is a list of rows, under its title."""
 
 
 def spread(seconds: list[float], per: int = 1) -> dict[str, float]:
@@ -72,16 +75,9 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def publish(name: str, tables: dict[str, list[dict[str, object]]], device: str = "cpu") -> None:
-    """Print tables, each a list of rows under its title, and keep them with the command, commit and hardware.
-
-    Only a whole run is kept: not a quick one, and not one on the tuning split or on some of the cases.
-    """
-    for title, rows in tables.items():
-        print(f"\n{title}\n\n{markdown(rows)}")
-    if any(word.startswith(PARTIAL) or word == "tune" for word in sys.argv):
-        return
-    names = {"--out": "DIR", "--breaching": "PYTHON"}  # In place of the paths of whoever runs it.
+def keep(path: Path, name: str, tables: Tables, device: torch.device | str = "cpu", details: Any = None) -> None:
+    """Write the tables, and any details behind them, with the command, commit and hardware."""
+    names = {"--out": "DIR", "--breaching": "PYTHON", "--result": "FILE"}  # In place of the paths of whoever runs it.
     words = [names.get(flag, "DATA") if "/" in word else word for flag, word in pairwise(sys.argv)]
     record = {
         "format": 2,
@@ -90,7 +86,24 @@ def publish(name: str, tables: dict[str, list[dict[str, object]]], device: str =
         "machine": machine(torch.device(device)),
         "tables": tables,
     }
-    (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    path.write_text(json.dumps(record | ({"details": details} if details else {}), indent=1) + "\n")
+
+
+def publish(name: str, tables: Tables, device: torch.device | str = "cpu", details: Any = None) -> None:
+    """Print the tables, and keep them in results/.
+
+    Only a whole run is kept: not a quick one, and not one on the tuning split or on some of the cases.
+    """
+    for title, rows in tables.items():
+        print(f"\n{title}\n\n{markdown(rows)}")
+    if not any(word.startswith(PARTIAL) or word.endswith("tune") for word in sys.argv):
+        on_a_gpu = torch.device(device).type == "cuda"
+        keep(RESULTS / f"{name}{'_gpu' * on_a_gpu}.json", name, tables, device, details)
+
+
+def digits(value: float) -> str:
+    """Three of them, and no exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def markdown(rows: list[dict[str, object]]) -> str:

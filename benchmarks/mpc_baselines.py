@@ -1,29 +1,16 @@
-"""What mpc.py compares with: the same bytes over plain TLS, and MP-SPDZ's own Python client."""
+"""What mpc_rounds.py compares with: the same bytes over plain TLS."""
 
 import multiprocessing
 import socket
 import ssl
-import struct
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager
-from typing import Any
-from unittest import mock
+from contextlib import ExitStack, contextmanager
 
-import numpy as np
-from measuring import spread
-
-from pyfedpriv._core import Input
 from pyfedpriv.mpc.certificates import Credentials
-from pyfedpriv.mpc.spdz.backend import Running
-from pyfedpriv.mpc.spdz.parties import check_host
-from pyfedpriv.mpc.spdz.program import Program
-from pyfedpriv.mpc.spdz.workspace import Workspace, temporary_workspace
-from pyfedpriv.settings import Secure
+from pyfedpriv.mpc.spdz.workspace import Workspace
 
 _BLOCK = 2**18  # As long as one of our frames.
-STOCK_VALUES = 100_000
 
 
 def _drain(connection: ssl.SSLSocket, count: int, buffer: bytearray) -> None:
@@ -76,50 +63,3 @@ def plain_tls(workspace: Workspace, up: int, down: int) -> Iterator[Callable[[],
             connections.append(stack.enter_context(context.wrap_socket(plain, server_hostname="P0")))
             stack.callback(sink.kill)
         yield transfer
-
-
-def _stock_input(running: Running, number: int, values: np.ndarray) -> None:
-    """Its own code does the work. We only hand it sockets into the parties' network, and our program's header."""
-    import client as stock
-
-    running.workspace.credentials(f"C{number}")
-    ticket = running.controller.invite(number, len(values))
-    dial = mock.patch("socket.create_connection", lambda address: running.route.connect(address[1]))
-    with chdir(running.workspace.folder), dial:
-        link = stock.Client(["127.0.0.1"] * 3, 0, number)
-    for connection in link.sockets:
-        stock.octetStream().Receive(connection)
-        stock.octetStream(struct.pack("<2q", ticket, 1)).Send(connection)
-    link.send_private_inputs(values.tolist())
-    running.controller.confirm()
-
-
-def _input_seconds(method: Input, stock: bool, repeats: int) -> dict[str, float]:
-    """From the invitation until the parties have added one client's values. The stock client sends one frame."""
-    settings, seconds = Secure(backend="mp-spdz", timeout=600), []
-    values = np.random.default_rng(0).integers(2**40, size=STOCK_VALUES, dtype=np.uint64)
-    fitting = Program.fitting(settings, STOCK_VALUES)
-    chunk, chunks = (STOCK_VALUES, 1) if stock else (fitting.chunk, fitting.chunks)
-    with temporary_workspace(check_host(settings)) as workspace:
-        running = Running(workspace, Program(settings.protocol, method, chunk, chunks, 3), settings)
-        try:
-            for number in range(1, repeats + 1):
-                workspace.credentials(f"C{number}")
-                start = time.perf_counter()
-                (_stock_input if stock else Running.add)(running, number, values)
-                seconds.append(time.perf_counter() - start)
-            np.testing.assert_array_equal(running.controller.open(STOCK_VALUES), repeats * values)
-        finally:
-            running.stop()
-    return spread(seconds)
-
-
-def against_stock_client() -> dict[str, Any]:
-    """Under Replicated2k, where the stock client's default is triples and ours is shares."""
-    sys.path.insert(0, str(check_host(Secure()) / "ExternalIO"))
-    sys.dont_write_bytecode = True
-    ours = {way.name: _input_seconds(way, False, 15) for way in (Input.replicated, Input.mask, Input.triple)}
-    stock = {way.name: _input_seconds(way, True, 3) for way in (Input.mask, Input.triple)}
-    ratios = {"defaults": stock["triple"]["ms"] / ours["replicated"]["ms"]}
-    ratios |= {name: stock[name]["ms"] / ours[name]["ms"] for name in stock}
-    return {"values": STOCK_VALUES, "ours": ours, "stock": stock, "ratios": {k: round(v) for k, v in ratios.items()}}

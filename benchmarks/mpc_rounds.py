@@ -18,7 +18,7 @@ from typing import Any
 
 import click
 import torch
-from measuring import RESULTS, machine, spread
+from measuring import digits, publish
 from torch import nn
 
 import pyfedpriv
@@ -28,15 +28,14 @@ from pyfedpriv.models import build_classifier, build_segmenter
 from pyfedpriv.settings import Network, Secure
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
+    "tiny": partial(nn.Linear, 100, 10),
     "twocnn": partial(build_classifier, 3, 43),
     "unet": partial(build_segmenter, Network(width=64, depth=4)),
 }
-SCALES = {"10": ("twocnn", 10, 9), "100": ("twocnn", 100, 3), "31m": ("unet", 10, 1)}  # Model, clients and rounds.
-PARTS = (*SCALES, "slow", "memory")
+SCALES = (("twocnn", 10, 9), ("twocnn", 100, 3), ("unet", 10, 1))  # Model, clients and rounds.
 # For each value under Replicated2k: from a client, and at the opening, half between the servers and half from them.
 SHARE_BYTES, OPENED_BYTES = 48, 48
 MEAN_BYTES = 8  # For each value of the last mean, from which a client works out the weights.
-TRAINING_SECONDS, LINK_BYTES, SLOWER = 0.2, 80e6, 10  # For the part `slow`. The link is in bytes a second.
 
 Play = Callable[[Path, str, int], None]  # A client, given the file, its name and its number.
 
@@ -102,7 +101,7 @@ def shifted(state: State, round: int) -> State:
     return {name: value + 0.001 * (round % 2) if value.is_floating_point() else value for name, value in state.items()}
 
 
-def giving(model: nn.Module, wait: Callable[[int, int], None] = lambda number, round: None) -> Play:
+def giving(model: nn.Module) -> Play:
     """Clients that give one of two states in each round. Forked, they share one copy of those."""
     from pyfedpriv.mpc.vectors import VectorLayout
 
@@ -113,7 +112,6 @@ def giving(model: nn.Module, wait: Callable[[int, int], None] = lambda number, r
     def play(path: Path, name: str, number: int) -> None:
         with join(path, name, model, 100 + number) as fleet:
             for round in fleet.rounds():
-                wait(number, round)
                 fleet.mean(states[round % 2])
 
     return play
@@ -136,36 +134,13 @@ def against_tls(kind: str, clients: int, repeats: int) -> dict[str, Any]:
         for _ in range(repeats):
             bare.append(transfer())
             seconds.append(run())
-    ratio = statistics.median(seconds) / statistics.median(bare)
-    found = {"clients": clients, "values": values, "mb": (up + down) // 10**6}
-    return found | {"round": spread(seconds), "plain_tls": spread(bare), "ratio": float(f"{ratio:.2f}")}
-
-
-def slow_client(clients: int = 10) -> dict[str, Any]:
-    """Each client waits in place of training, and has a link of its own. In the last round, the first one is slower."""
-    from pyfedpriv.deployment.clients import contributor
-
-    upload, (values, _) = contributor.Contributor.upload, size_of(model := MODELS["twocnn"]())
-
-    def wait(number: int, round: int) -> None:
-        factor = SLOWER if (number, round) == (0, 3) else 1
-
-        def paced(self: Any, result: Any, samples: int, order: Any, going: Callable[[], None]) -> int:
-            start, sent = time.monotonic(), iter([*range(contributor._PIECE, values, contributor._PIECE), values])
-
-            def pause() -> None:
-                time.sleep(max(start + factor * SHARE_BYTES * next(sent, values) / LINK_BYTES - time.monotonic(), 0))
-
-            return upload(self, result, samples, order, pause)
-
-        contributor.Contributor.upload = paced  # In this client's process alone.
-        time.sleep(factor * TRAINING_SECONDS)
-
-    with deployed(model, clients, giving(model, wait), algorithm="fedavg") as run:
-        _, usual, slowed = run(), run(), run()
-    own = TRAINING_SECONDS + SHARE_BYTES * values / LINK_BYTES
-    times = {"usual_client_s": own, "usual_round_s": usual, "slow_client_s": SLOWER * own, "slow_round_s": slowed}
-    return {"clients": clients} | {key: round(value, 2) for key, value in times.items()}
+    return {
+        "Clients": clients,
+        "Parameters": f"{values / 1e6:.1f} M",
+        "GB sent": f"{(up + down) / 1e9:.1f}",
+        "The round, s": digits(statistics.median(seconds)),
+        "The same bytes over plain TLS, s": digits(statistics.median(bare)),
+    }
 
 
 def _bytes_of(field: str) -> int:
@@ -189,10 +164,10 @@ def measured_client(path: Path, name: str) -> None:
     path.with_name(f"{name}.peak").write_text(str(_bytes_of("VmHWM") - before))
 
 
-def memory() -> dict[str, Any]:
+def memory() -> list[dict[str, object]]:
     """The worse of two clients, each a fresh Python, through the exploration and two guided rounds."""
-    values, size = size_of(model := MODELS["unet"]())
-    found, peaks = {"values": values, "model_mb": size // 10**6}, multiprocessing.SimpleQueue()
+    _, size = size_of(model := MODELS["unet"]())
+    rows, peaks = [], multiprocessing.SimpleQueue()
 
     def play(path: Path, name: str, number: int) -> None:
         (client := multiprocessing.get_context("spawn").Process(target=measured_client, args=(path, name))).start()
@@ -204,24 +179,23 @@ def memory() -> dict[str, Any]:
             for _ in range(3):
                 run()
         extra = max(peaks.get(), peaks.get())
-        found[defence] = {"extra_mb": extra // 10**6, "times_the_model": round(extra / size, 2)}
-    return found
+        rows.append(
+            {"Defence": f"`{defence}`", "Extra MB": digits(extra / 1e6), "Times the model": f"{extra / size:.1f}"}
+        )
+    return rows
 
 
 @click.command(help=__doc__)
-@click.option("--only", type=click.Choice([*PARTS, "times"]), multiple=True, help="Measure these, and keep the others.")
-def main(only: tuple[str, ...]) -> None:
-    described = machine(torch.device("cpu"))
+@click.option("--quick", is_flag=True, help="One round of three clients, with a tiny model.")
+def main(quick: bool) -> None:
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Threads do not survive a fork.
-    path = RESULTS / "mpc-rounds.json"
-    record = (json.loads(path.read_text()) if path.exists() else {}) | {"format": 1, "machine": described}
-    for part in PARTS:
-        if not only or part in only or ("times" in only and part != "memory"):
-            record[part] = (
-                against_tls(*SCALES[part]) if part in SCALES else slow_client() if part == "slow" else memory()
-            )
-            path.write_text(json.dumps(record, indent=1) + "\n")
-            click.echo(f"{part}: {json.dumps(record[part])}")
+    rounds = [against_tls(*scale) for scale in ([("tiny", 3, 1)] if quick else SCALES)]
+    tables = {"A deployed round on real MP-SPDZ, under Replicated2k": rounds}
+    if not quick:
+        tables["A deployed client's memory beyond plain training, with 31 M parameters"] = memory()
+    torch.set_num_threads(threads)
+    publish("mpc_rounds", tables)
 
 
 if __name__ == "__main__":

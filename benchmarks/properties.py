@@ -1,4 +1,4 @@
-"""Property inference on GTSRB: did a client hold dark or bright photographs? ARCHIVE is gtsrb.npz.
+"""Property inference on GTSRB: did a client hold dark or bright photographs? DATA is the folder of public data.
 
 A track is 30 photographs of one sign, and is dark if its mean is below the median track's. The two splits share no
 track, and nor do the starting model, the priors and the clients within one. A client holds 100 photographs of 10
@@ -24,15 +24,23 @@ import model as models
 import recipes
 
 CLIENTS = 12  # For each model and recipe.
-MODELS = (models.signs_plain, models.signs_batch, models.signs_group)
+MODELS = {"No normalisation": models.signs_plain, "BatchNorm": models.signs_batch, "GroupNorm": models.signs_group}
+RECIPES = {"short SGD": recipes.short_sgd, "100 steps of AdamW": recipes.adamw100}
+COLUMNS = {
+    "held leads": "The held class leads",
+    "held present": "It is `present`",
+    "held absent": "It is `absent`",
+    "other present": "The other is `present`",
+}
 
 
 @click.command(help=__doc__)
-@click.argument("archive", type=click.Path(exists=True, path_type=Path))
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--split", type=click.Choice(["tune", "report"]), default="report", show_default=True)
 @click.option("--guess", is_flag=True, help="The observer is not told the training function.")
-def main(archive: Path, split: str, guess: bool) -> None:
-    with np.load(archive) as arrays:
+@click.option("--quick", is_flag=True, help="Two clients of one model, with few shadow rounds.")
+def main(data: Path, split: str, guess: bool, quick: bool) -> None:
+    with np.load(data / "signs/gtsrb.npz") as arrays:
         pixels, labels, tracks = (arrays[f"{key}_train"] for key in ("x", "y", "track"))
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     tracks = np.unique(tracks * 100 + labels, return_inverse=True)[1]
@@ -49,26 +57,26 @@ def main(archive: Path, split: str, guess: bool) -> None:
     priors = pyfedpriv.read_priors(
         {name: TensorDataset(*photographs(observers[kind[observers]])) for name, kind in kinds.items()}
     )
-    rows, starts = {}, {}
-    for build, train in product(MODELS, (recipes.short_sgd, recipes.adamw100)):
+    rows, starts, count = [], {}, 2 if quick else CLIENTS
+    settings = pyfedpriv.Unmixing(replays=8 if quick else None)
+    for (model, build), (recipe, train) in list(product(MODELS.items(), RECIPES.items()))[: 1 if quick else None]:
         torch.manual_seed(len(rows))
         if build not in starts:
             recipes.adamw(starts.setdefault(build, build()), *photographs(public), 500)
         start, counts = starts[build], Counter[str]()
-        observer = pyfedpriv.Observer(pyfedpriv.make_task(start, priors, train=None if guess else train), priors)
-        for number in range(CLIENTS):
+        observer = pyfedpriv.Observer(
+            pyfedpriv.make_task(start, priors, train=None if guess else train), priors, settings
+        )
+        for number in range(count):
             (held, other), trained = sorted(kinds, reverse=bool(number % 2)), copy.deepcopy(start)
             train(trained, *photographs(generator.choice(clients[kinds[held][clients]], 10, replace=False), 100))
             result = observer.attack(pyfedpriv.read_update(start, start.state_dict(), trained.state_dict()))
             counts.update([f"held {result.verdicts[held]}", f"other {result.verdicts[other]}"])
             counts["held leads"] += result.shares[held] > result.shares[other]
-        rows[f"{build.__name__}, {train.__name__}"] = dict(counts)
-        click.echo(f"{build.__name__}, {train.__name__}: {dict(counts)}")
-    columns = ("held leads", "held present", "other present", "held absent")
-    table = [
-        {"Model and recipe": name} | {c: f"{row.get(c, 0)} of {CLIENTS}" for c in columns} for name, row in rows.items()
-    ]
-    publish("properties", {"Dark against bright photographs of GTSRB": table})
+        cells = {title: f"{counts[key]} of {count}" for key, title in COLUMNS.items()}
+        rows.append({"Model and training": f"{model}, {recipe}"} | cells)
+        click.echo(rows[-1], err=True)
+    publish("properties", {"Dark against bright photographs of GTSRB": rows})
 
 
 if __name__ == "__main__":

@@ -1,26 +1,26 @@
-"""`records` on clients that the lab made (lab/members.py), beside the published scores on the same updates.
+"""`records` on the outside lab's clients, beside the published scores on the same updates. Run it again to resume.
 
-    python benchmarks/records.py LAB/report --out DIR [--row NAME] [--world NAME] [--rounds N] [--every N]
+DATA is the folder of public data, and the clients come from `lab/members.py`. The published scores have the model in
+evaluation mode:
 
-Each client's scores are kept in DIR, so a stopped run can be started again. The table is printed, and written to
-DIR/records.json. The published scores, each a mean over the rounds, with the model in evaluation mode:
-
+\b
     cosine      of a candidate's whole gradient, at the round's start, with the update (Li, Li and Ribeiro, ICLR 2023)
     loss drop   its loss before the round, less its loss after it
     FedMIA      where that cosine lies in a normal distribution fitted to the other clients' updates, leaving out those
                 more than three deviations above their mean (Zhu et al., arXiv:2402.06289)
 """
 
-import argparse
 import json
-from collections import defaultdict
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from runpy import run_path
 
+import click
 import numpy as np
 import torch
-from measuring import machine
+from measuring import publish
 from scipy.special import ndtr
 
 import pyfedpriv
@@ -28,8 +28,17 @@ from pyfedpriv.audit.metrics import record_metrics
 
 LAB = Path(__file__).parent / "lab"
 MODELS, RECIPES = run_path(str(LAB / "model.py")), run_path(str(LAB / "recipes.py"))
-ROWS = ("sgd", "sgd-batch", "adam", "adamw", "control", "dpsgd-1", "sgd-late", "dpsgd-0.1")
-WORLDS = ("axons", "coating", "superalloy", "signs", "designs")
+ROWS = {
+    "sgd": "One SGD epoch",
+    "sgd-batch": "The same, with BatchNorm",
+    "adam": "Two epochs of Adam",
+    "adamw": "100 steps of AdamW with augmentation",
+    "dpsgd-1": "DP-SGD at sigma 1",
+    "control": "A control that holds none",
+}
+WORLDS = {"SEM": ("axons", "coating", "superalloy"), "GTSRB": ("signs",)}
+CLIENTS = 12  # For each cell of the table.
+EVERY = {"adamw": 2, "dpsgd-1": 4}  # Of those, these slow rows audit every second and every fourth.
 
 
 @cache
@@ -68,74 +77,55 @@ def published(model: torch.nn.Module, path: Path, images: torch.Tensor, labels: 
     }
 
 
-def audit(world: Path, row: str, client: str, rounds: int) -> dict:
-    """Every score for each round, or for `designs` the groups' shares."""
-    model, paths = model_of(world.name, row), sorted((world / row).glob(f"*/{client}.safetensors"))[:rounds]
-    shared, truth = world.name == "designs", world / "members" / f"{client}.txt"
-    candidates = pyfedpriv.read_candidates(world / "candidates" / ("" if shared else client), model)
+def audit(world: Path, row: str, sent: Path) -> dict[str, dict[str, float]]:
+    """For each score, how well it tells one client's members from its other candidates."""
+    model = model_of(world.name, row)
+    candidates = pyfedpriv.read_candidates(world / "candidates" / sent.stem, model)
     task = pyfedpriv.make_task(model, candidates, train=RECIPES["adamw100"] if row == "adamw" else None)
-    updates = [update_of(model, path) for path in paths]
-    found = pyfedpriv.records(task, updates, candidates, members=None if shared else truth)
-    if shared:
-        return {"held": truth.read_text(), "groups": found.groups}
+    found = pyfedpriv.records(task, update_of(model, sent), candidates, members=world / "members" / f"{sent.stem}.txt")
     images, labels = torch.from_numpy(candidates.images), torch.from_numpy(candidates.labels)
-    labels = labels if labels.ndim == 1 else labels[:, None].float()
-    scores = [
-        {"records": own.scores} | published(model, path, images, labels)
-        for own, path in zip(found.rounds, paths, strict=True)
-    ]
+    scores = {"records": found.scores} | published(
+        model, sent, images, labels if labels.ndim == 1 else labels[:, None].float()
+    )
+    return {name: record_metrics(values, found.members) for name, values in scores.items()}
+
+
+def cells(data_name: str, clients: list[dict[str, dict[str, float]]]) -> dict[str, object]:
+    """Means over the clients. The baseline is the published score with the best mean."""
+
+    def mean(name: str, figure: str) -> float:
+        return float(np.mean([client[name][figure] for client in clients]))
+
     return {
-        "members": found.members.tolist(),
-        "rounds": [{name: values.tolist() for name, values in own.items()} for own in scores],
+        "Clients": len(clients),
+        f"{data_name}: `records`": f"{mean('records', 'auc'):.3f} ({mean('records', 'tpr_at_1_percent'):.0%})",
+        f"{data_name}: baseline": f"{max(mean(name, 'auc') for name in clients[0] if name != 'records'):.3f}",
     }
 
 
-def figures(clients: list[dict], rounds: int) -> dict:
-    """For each score, the mean over the clients of the AUC and of the part found at 1% false positives."""
-    found: dict = {"clients": len(clients)}
-    for name in clients[0]["rounds"][0]:
-        pooled = [np.sum([each[name] for each in own["rounds"][:rounds]], 0) for own in clients]
-        metrics = [record_metrics(s, np.array(own["members"])) for s, own in zip(pooled, clients, strict=True)]
-        found[name] = [round(float(np.mean([m[key] for m in metrics])), 3) for key in ("auc", "tpr_at_1_percent")]
-    return found
-
-
-def table(out: Path) -> dict:
-    kept, lines = defaultdict(list), {}
-    for path in sorted(out.glob("*/*/*.json")):
-        world, row = path.parts[-3:-1]
-        for name in (world, "sem") if world in WORLDS[:3] else (world,):
-            kept[name, row].append(json.loads(path.read_text()))
-    for (world, row), clients in sorted(kept.items()):
-        if world == "designs":
-            right = sum(next(iter(own["groups"])) == own["held"] for own in clients)
-            lines[f"{world} {row}"] = {"clients": len(clients), "held design first": right}
-            continue
-        for rounds in range(1, min(len(own["rounds"]) for own in clients) + 1):
-            lines[f"{world} {row}" + f", {rounds} rounds" * (rounds > 1)] = figures(clients, rounds)
-    return lines
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("lab", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--row", action="append", choices=ROWS)
-    parser.add_argument("--world", action="append", choices=WORLDS)
-    parser.add_argument("--rounds", type=int, default=10, help="of the adamw row, at most")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth client")
-    args = parser.parse_args()
-    for row in args.row or ROWS:
-        for world in args.world or WORLDS:
-            for sent in sorted((args.lab / world / row).glob("01/[0-9]*"))[:: args.every]:
-                if not (path := args.out / world / row / f"{sent.stem}.json").exists():
-                    found = json.dumps(audit(args.lab / world, row, sent.stem, args.rounds))
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_text(found)
-    lines = table(args.out)
-    print(*(f"{name}: {line}" for name, line in lines.items()), sep="\n")
-    result = {"format": 1, "machine": machine(torch.device("cpu")), "rows": lines}
-    (args.out / "records.json").write_text(json.dumps(result, indent=1) + "\n")
+@click.command(help=__doc__)
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=click.Path(path_type=Path), default="out/lab", help="Keeps the clients and each audit.")
+@click.option("--split", type=click.Choice(["tune", "report"]), default="report")
+@click.option("--row", "rows", type=click.Choice(list(ROWS)), multiple=True, help="Only these ways to train.")
+@click.option("--quick", is_flag=True, help="One client of one SEM set.")
+def main(data: Path, out: Path, split: str, rows: list[str], quick: bool) -> None:
+    rows, worlds = (["sgd"], {"SEM": ("axons",)}) if quick else (rows or list(ROWS), WORLDS)
+    chosen = [*(f"--world={name}" for names in worlds.values() for name in names), *(f"--row={row}" for row in rows)]
+    making = [data, "--out", out / "members", "--split", split, f"--clients={CLIENTS}", "--rounds=1", *chosen]
+    subprocess.run([sys.executable, LAB / "members.py", *making], check=True)
+    table, folder = [], out / "members" / split
+    for row in rows:
+        table.append({"The client": ROWS[row]})
+        for data_name, names in worlds.items():
+            sent = [(name, path) for name in names for path in sorted((folder / name / row).glob("01/[0-9]*"))]
+            clients = []
+            for name, path in sent[:1] if quick else sent[:: EVERY.get(row, 1)]:
+                if not (kept := path.parents[1] / f"audit-{path.stem}.json").exists():
+                    kept.write_text(json.dumps(audit(folder / name, row, path)))
+                clients.append(json.loads(kept.read_text()))
+            table[-1] |= cells(data_name, clients)
+    publish("records", {"Membership inference: the AUC, and the members found at 1% false positives": table})
 
 
 if __name__ == "__main__":

@@ -141,14 +141,15 @@ def draw_example(found: dict[str, Any]) -> None:
 @click.option("--out", type=click.Path(path_type=Path), default="out/lab", help="Keeps the models and each result.")
 @click.option("--split", type=click.Choice(["tune", "report"]), default="report")
 @click.option("--breaching", metavar="PYTHON", help="The Python of an environment that has breaching.")
-@click.option("--quick", is_flag=True, help="One client, and few iterations.")
+@click.option("--quick", is_flag=True, help="Two clients, and few iterations.")
 def main(data: Path, out: Path, split: str, breaching: str | None, quick: bool) -> None:
     sources, folder = (
         [Source(data, out, split, *kind) for kind in product((False, True), NORMS)],
         out / "recovery" / split,
     )
     if quick:
-        return click.echo(one_client(sources[0], Round(1, 1), 0, iterations=50)["summary"])
+        both = [one_client(source, Round(1, 1), 0, iterations=50) for source in sources[::2]]
+        return publish("recovery", {"Recovery": [row_of("One step on 1 image", both)]})
     results = {
         title: [
             kept(

@@ -4,7 +4,6 @@
 for each core, and its best memory layout. On a GPU it runs eagerly with its defaults, as a CUDA graph, and under vmap.
 """
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,11 +13,10 @@ from typing import Any
 import click
 import numpy as np
 import torch
-from measuring import RESULTS, machine
+from measuring import digits, keep, publish
 from torch import nn
 
 from pyfedpriv import Task, Update
-from pyfedpriv.cli.printing.display import table
 from pyfedpriv.core.devices import choose_device
 from pyfedpriv.core.plugins import load_function
 from pyfedpriv.core.update import snapshot
@@ -38,8 +36,8 @@ USUAL = StandardRecipe("AdamW", LONG, 1e-3, augmented=True)
 MODELS: dict[str, list[Callable[[], nn.Module]]] = {
     "unet": [lambda: UNet(8, 3), lambda: channels_last(UNet(8, 3))],
     "residual": [lambda: ResidualSegmenter(8, 3, "group")],
-    "lab": [load_function(f"{LAB}/model.py:batch"), lambda: channels_last(load_function(f"{LAB}/model.py:batch")())],
 }
+TITLES = {"unet": "U-Net, width 8", "residual": "Residual, width 8, with GroupNorm"}
 
 
 def simulator(model: nn.Module, size: int, device: torch.device, planned: bool) -> Simulator:
@@ -93,32 +91,38 @@ def gpu_baselines(model: nn.Module, size: int, rounds: int, device: torch.device
 
 
 @click.command(help=__doc__)
-@click.option("--model", "models", type=click.Choice(list(MODELS)), multiple=True)
-@click.option("--size", "sizes", type=int, multiple=True, default=(32, 64), show_default=True)
+@click.option("--case", "models", type=click.Choice(list(MODELS)), multiple=True, help="Only these models.")
+@click.option("--size", default=32, show_default=True)
 @click.option("--rounds", default=8, show_default=True)
 @click.option("--device", default="auto")
-@click.option("--out", type=click.Path(path_type=Path), help="[default: results/shadow-rounds-DEVICE.json]")
-def main(models: tuple[str, ...], sizes: tuple[int, ...], rounds: int, device: str, out: Path | None) -> None:
-    chosen, cases, rows = choose_device(device), {}, []
-    runner.WORTH_WORKERS = 0
+@click.option("--result", type=click.Path(path_type=Path), help="Also write the figures there, after each model.")
+@click.option("--quick", is_flag=True, help="One round of one model at 8 pixels, in this process.")
+def main(models: tuple[str, ...], size: int, rounds: int, device: str, result: Path | None, quick: bool) -> None:
+    chosen, details, rows = choose_device(device), {}, []
+    if quick:
+        models, size, rounds = ("residual",), 8, 1
+    else:
+        runner.WORTH_WORKERS = 0
+    tables = {f"Seconds for a shadow round of 100 AdamW steps, at {size} px": rows}
+    measure = partial(through_a_runner, size=size, rounds=rounds, device=chosen)
     for name in models or MODELS:
-        for size in sizes:
-            measure = partial(through_a_runner, size=size, rounds=rounds, device=chosen)
-            plain = {
-                f"plain, layout {at}": measure(build(), None, False)["seconds"] for at, build in enumerate(MODELS[name])
+        layouts = MODELS[name]
+        plain = {f"plain, layout {at}": measure(build(), None, False)["seconds"] for at, build in enumerate(layouts)}
+        if chosen.type == "cuda":
+            plain |= dict(gpu_baselines(layouts[-1](), size, rounds, chosen))
+        own, usual = (measure(layouts[0](), recipe, True) for recipe in (None, USUAL))
+        details[name] = {"baselines": plain, "own": own, "usual": usual}
+        rows.append(
+            {
+                "Model": TITLES[name],
+                "Your own `--train`": digits(own["seconds"]),
+                "A standard recipe": digits(usual["seconds"]),
+                "Plain torch": digits(min(plain.values())),
             }
-            plain |= dict(gpu_baselines(MODELS[name][-1](), size, rounds, chosen)) if chosen.type == "cuda" else {}
-            ours = {
-                kind: measure(MODELS[name][0](), recipe, True) for kind, recipe in (("own", None), ("usual", USUAL))
-            }
-            cases[f"{name}, {size} px"] = {"baselines": plain, **ours}
-            best = min(plain.values())
-            rows.append(
-                [name, size, best, *(f"{way['seconds']} ({best / way['seconds']:.1f}x)" for way in ours.values())]
-            )
-            path = out or RESULTS / f"shadow-rounds-{chosen.type}.json"
-            path.write_text(json.dumps({"format": 1, "machine": machine(chosen), "cases": cases}, indent=1) + "\n")
-    table(["model", "pixels", "best baseline, s a round", "own function", "usual recipe"], rows)
+        )
+        if result:
+            keep(result, "shadow_rounds", tables, chosen, details)
+    publish("shadow_rounds", tables, chosen, details)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ def section(mark: re.Match[str]) -> str:
     return f"<!-- {mark[1]} -->\n\n{tables}{origin}\n\n<!-- end -->"
 
 
+def filled(page: str) -> str:
+    return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", section, page, flags=re.DOTALL)
+
+
 if __name__ == "__main__":
-    PAGE.write_text(
-        re.sub(r"<!-- (\w+) -->.*?<!-- end -->", section, PAGE.read_text("utf-8"), flags=re.DOTALL), "utf-8"
-    )
+    PAGE.write_text(filled(PAGE.read_text("utf-8")), "utf-8")

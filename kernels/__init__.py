@@ -32,7 +32,7 @@ make gpu        # or: python3 benchmarks/gpu.py
 ```
 
 That takes at most ten minutes. It runs the GPU tests, and times the inversion at 64 and 256 pixels, shadow rounds and
-the whole of `attack`. The baselines are eager torch with its defaults, which allow TF32, the same as a CUDA graph, and
+whole commands. The baselines are eager torch with its defaults, which allow TF32, the same as a CUDA graph, and
 `vmap`. Each step has a time budget, and `gpu.json` and `gpu.log` are saved after each, in `$OUT` or else `out/gpu`. It
 installs nothing, and needs no network, data, gdstk or compiled core. `python benchmarks/gpu.py --dry-run` runs a small
 step of each kind on the CPU.

@@ -53,9 +53,9 @@ Rounds train side by side only if the model draws no random numbers, since they 
 
 ## Rounding
 
-TF32 and float16 keep 10 bits. Under the default objective, the inversion's results did not move down to a cosine of
-0.57 with the exact image gradient, and the paper's began to slip at 0.96. So an engine must reach 0.9 and 0.99.
-`python -m benchmarks rounding` emulates this on a CPU.
+TF32 and float16 keep 10 bits, so an engine's image gradient is not exact. Its cosine with the exact one must reach 0.9
+under the default objective, and 0.99 under the paper's, which bears less. Those limits come from rounding every
+convolution's factors and results to fewer and fewer bits on a CPU, until the attack's results gave way.
 
 ## The inversion in five passes
 

@@ -24,7 +24,7 @@ Entrant = tuple[str, Callable[[], Way]]
 """A name, and a function that builds and checks that way. It raises an error that says why it cannot serve."""
 
 # Of a tensor's length. A ReLU that rounds to the other side of zero makes about 0.01 in float32.
-# `benchmarks/rounding.py` shows what ten bits make, and that the verdicts bear it.
+# A GPU's ten bits make more, which the verdicts bore when that rounding was emulated on a CPU.
 _MOST_ERROR = {"cpu": 0.05, "cuda": 0.25}
 _SMALL = 0.01  # Of the usual tensor's entries. A bias in front of a normalisation has no gradient but rounding noise.
 _TIMED_CALLS = 3

@@ -76,6 +76,8 @@ def read_parts(path: Path) -> dict[str, Path]:
     parts = {Path(name).stem: path.parent / name for name in names}
     if len(parts) < len(names):
         raise InputError("sweeps lists two files of one name, which would share a folder. Rename one.")
+    if parts.keys() & {"", ".", ".."}:
+        raise InputError("sweeps lists a file whose name cannot name a folder. Rename it.")
     return parts
 
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import gdstk
 import pytest
 from PIL import Image
 
@@ -109,3 +110,63 @@ def test_intervals_are_students():
 
 def test_text_stays_text_in_a_spreadsheet():
     assert csv_bytes([{"a": "=1+1", "b": -1, "c": "x,y"}]) == b'a,b,c\r\n\'=1+1,-1,"x,y"\r\n'
+
+
+CELLS = """
+[[cells]]
+priors = "../drawn"
+library = "../cells/library.gds"
+layers = ["{}"]
+boundary = "3/0"
+size = 16
+"""
+
+
+def test_missing_priors_are_drawn_from_the_data_s_libraries_as_cells_draws_them(cli, sweeps):
+    library = gdstk.Library()
+    for number in range(8):
+        shapes = [gdstk.rectangle((0, 0), (1 + number, 4 * layer), layer) for layer in (1, 2)]
+        library.new_cell(f"NAND2_X{number}").add(*shapes, gdstk.rectangle((0, 0), (16, 16), 3))
+    Path("data/cells").mkdir(parents=True)
+    library.write_gds("data/cells/library.gds")
+    sweeps.write("[[cases]]\npriors = '../drawn'\n" + CELLS.format("metal=1/0") + CELLS.format("poly=2/0"))
+    drawn = plan_sweep(Path("sweep.toml"), Path("data")).points
+    assert list(drawn[0].plan.inputs["priors"].content) == ["metal", "poly"]
+    assert not Path("data/drawn").exists()
+
+    layers = ["--layer=metal=1/0", "--layer=poly=2/0", "--boundary=3/0", "--size=16"]
+    cli("cells", "data/cells/library.gds", *layers, "--out=data/drawn")
+    Path("data/cells/library.gds").unlink()  # A folder that is there needs no library.
+    assert [point.key for point in plan_sweep(Path("sweep.toml"), Path("data")).points] == [p.key for p in drawn]
+
+
+def test_a_file_of_sweeps_is_checked_whole_and_runs_each_into_its_folder(cli, sweeps):
+    sweeps.write("")
+    Path("other.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0]") + "aplha = 1")
+    Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[1]"))
+    Path("both.toml").write_text("sweeps = ['sweep.toml', 'other.toml']")
+    cli.fails("sweep", "both.toml", "--out=out", saying="other.toml: there is no key 'aplha'")
+    assert not Path("out").exists()
+    Path("other.toml").write_text(Path("other.toml").read_text().removesuffix("aplha = 1"))
+    cli("sweep", "both.toml", "--out=out", "--workers=1")
+    assert sorted(path.parent.name for path in Path("out").glob("*/results.csv")) == ["other", "sweep"]
+
+
+@pytest.mark.parametrize(
+    ("text", "saying"),
+    [
+        ("sweeps = 'a.toml'", "sweeps must list files"),
+        ("sweeps = ['a.toml', 'b/a.toml']", "two files of one name"),
+        ("sweeps = ['...toml']", "cannot name a folder"),
+        ("sweeps = ['a.toml']\nseeds = [1]", "no key 'seeds' in a file that lists other sweeps"),
+        ("sweeps = ['sweep.toml']", "no key 'sweeps'"),
+        ("cells = 'a.gds'", "each opened by a line [[cells]]"),
+        ("[[cells]]\npriors = 'a'", "needs each of priors, library, boundary"),
+        (CELLS.replace('["{}"]', '"metal=1/0"'), "its layers as a list"),
+        (CELLS.format("metal=1/0").replace("16", "2"), "size in [[cells]]"),
+        (CELLS.format("metal=1/0"), "library.gds"),
+    ],
+)
+def test_bad_lists_of_sweeps_and_cells_are_refused(cli, text, saying):
+    Path("sweep.toml").write_text(text)
+    cli.fails("sweep", "sweep.toml", "--out=out", saying=saying)

@@ -20,7 +20,7 @@ from .planned import Planned
 from .reference import Reference
 from .vmapped import Vmapped
 
-# Cosines with the exact gradient at which the attack's results do not yet change, from `benchmarks/rounding.py`.
+# Cosines with the exact gradient at which the attack's results do not yet change, when rounding is emulated.
 # Jitter and weighted layers bear far more rounding than the paper's plain objective does.
 LEAST_COSINE, LEAST_COSINE_UNDER_JITTER = 0.99, 0.9
 MOST_LENGTH_ERROR = 0.1
