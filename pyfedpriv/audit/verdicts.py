@@ -63,7 +63,7 @@ def objection(evidence: Unmixed) -> str | None:
             f"the priors explain the update badly, as {evidence.calibrated.other:.0%} of it looks like other pictures"
         )
     if evidence.distance > MOST_DISTANCE and not evidence.replays:
-        return f"the weights moved by {evidence.distance:.0%} of their length, and no such round could be replayed"
+        return f"the weights moved by {evidence.distance:.0%} of their length, and no such round could be simulated"
     return None
 
 
@@ -124,7 +124,10 @@ def judge(evidence: Unmixed) -> Verdicts:
     is_unlisted = not evidence.calibrated.listed and bool(present or evidence.replays)
     if is_unlisted:
         classes = dict.fromkeys(estimates, "undecided")
-        reason = f"this is not a listed class. The update is closest to {ranked[0]}, but does not fit it"
+        reason = (
+            f"this is probably not a listed class. The update is closest to {ranked[0]}, but does not fit it. Imaging "
+            "or training unlike that of the simulation can cause this too"
+        )
     else:
         reason = (
             f"the largest share is {top.share:.2f}, for {ranked[0]}, and an update without that class could show up "
@@ -171,10 +174,13 @@ def next_step(evidence: Unmixed | None, verdicts: Verdicts, *, recipe: bool, rea
         return "Check which checkpoint is the earlier one, and give that as --before."
     if evidence.rounds == 1 and parse_defence(evidence.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
-    if (verdicts.nearest and (imaging or real or not evidence.replays)) or _mostly_other(evidence):
-        return "Add every library or kind of sample that the client may hold to the priors, and run the audit again."
+    add_classes = "Add every library or kind of sample that the client may hold to the priors"
+    if verdicts.nearest and not (imaging or real or evidence.replays):
+        return f"{add_classes}. If they are all there, give --train, and real images as --imaging-from."
+    if (verdicts.nearest and (imaging or real)) or _mostly_other(evidence):
+        return f"{add_classes}, and run the audit again."
     if not recipe:
-        return "Give the clients' training function as --train FILE.py:FUNCTION, so that the audit can replay it."
+        return "Give the clients' training function as --train FILE.py:FUNCTION, so that simulated clients can run it."
     if not (real or imaging):
         return "Give a few real images with their masks as --imaging-from DIR, or real pairs as the priors."
     return "Add priors from more designs or images, and every class that the client may hold."

@@ -102,7 +102,7 @@ def _print(result: dict[str, Any]) -> None:
         if row["privacy"]:
             click.echo(f"{row['defence']}: {privacy_text(row['privacy'])}")
     for note in result["warnings"]:
-        display.note(f"Warning: {note}")
+        display.note(f"Note: {note}")
     for note in result["not_tried"]:
         click.echo(f"Not tried: {note}")
     for line in filter(None, map(answer, result["questions"].values())):

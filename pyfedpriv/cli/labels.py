@@ -77,12 +77,13 @@ def _print_histogram(result: dict[str, Any]) -> None:
 
 def _print_leak(result: dict[str, Any]) -> None:
     click.echo(f"Share of {result['settings']['clients']} simulated clients whose commonest class is named:")
-    names = ("forest", "forest_80_20", "direct", "histogram_error")
+    names = ("forest", "direct", "histogram_error")
     display.table(
-        ["server", "sees", "forest, 5-fold", "forest, 80/20", "direct, no known clients", "its histogram's error"],
-        [[view["server"], view["view"], *(f"{view[name]:.3f}" for name in names)] for view in result["views"]],
+        ["server", "sees", "named by the forest", "named directly", "error"],
+        [[view["server"], view["view"], *(f"{view[name]:.0%}" for name in names)] for view in result["views"]],
     )
     click.echo(
-        f"Always naming the fleet's commonest class gets {result['commonest_class']:.3f}. The error is the part of a "
-        "client's images that is put in a wrong class."
+        f"A guess at the fleet's commonest class gets {result['commonest_class']:.0%}. The forest learns from clients "
+        "whose classes it knows, and the direct attack needs none. The error is the share of a client's images that "
+        "the direct attack puts in a wrong class."
     )

@@ -43,7 +43,7 @@ priors = click.option(
     help="A folder for each class, of masks or real pairs.",
 )
 workers = click.option(
-    "--workers", type=click.IntRange(1, 10_000), help="Points at a time.  [default: one per GPU, else all cores]"
+    "--workers", type=click.IntRange(1, 10_000), help="Experiments at a time.  [default: one per GPU, else all cores]"
 )
 preset = click.option("--preset", type=click.Choice(list(PRESETS)), help="Start from the paper's values; flags win.")
 

@@ -104,9 +104,11 @@ def records(
     for title, text in findings(data["metrics"]).items() if data["metrics"] else ():
         click.echo(f"{title}: {text}")
     first = sorted(data["records"], key=lambda record: -record["score"])[:_SHOWN]
-    display.table(["most exposed", "score"], [[Path(e["folder"], e["name"]), f"{e['score']:.1f}"] for e in first])
+    display.table(["likeliest images", "score"], [[Path(e["folder"], e["name"]), f"{e['score']:.1f}"] for e in first])
+    click.echo("A higher score makes an image likelier. It is a ranking, and a low score does not clear an image.")
     if groups := list(result.groups.items())[:_SHOWN]:
-        display.table(["group", "share"], [[name, share_text(share)] for name, share in groups])
+        rows = [[name, share_text(share)] for name, share in groups]
+        display.table(["folder or large image", "share of the update"], rows)
     display.warn(*result.warnings)
     click.echo(f"Wrote report.html and result.json to {out}")
     display.private_folder(out)

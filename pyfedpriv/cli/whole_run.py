@@ -108,7 +108,7 @@ def audit_run(
         [
             [
                 row["name"].replace("-", " "),
-                ", ".join(row["present"]) or "none found",
+                ", ".join(row["present"]) or "could not tell",
                 f"{sum(bool(shown(cell)) for cell in row['rounds'])} of {len(row['rounds'])}",
                 ", ".join(shown(row["pooled"])),
             ]

@@ -19,7 +19,10 @@ def headline(result: dict[str, Any]) -> str:
         return "The audit could not tell what any update was trained on"
     if len(rows) == 1:
         return "These updates give away what they were trained on"
-    return f"{count} of {len(rows)} clients give{'s' * (count == 1)} away what they trained on"
+    if count == len(rows):
+        return f"Each of the {count} clients gives away what it trained on"
+    gives = "gives away what it" if count == 1 else "give away what they"
+    return f"{count} of {len(rows)} clients {gives} trained on. For the rest, the audit could not tell"
 
 
 def whole_run_files(result: dict[str, Any], command: str | None) -> dict[str, bytes]:

@@ -28,7 +28,7 @@ def headline(result: dict[str, Any]) -> str:
     if result["layer"]:
         return f"This update gives away the layer, {result['layer']}, but the audit could not name the class"
     if result["nearest"] and result["layouts"]:
-        return "This update is of no listed class, but it gives away what its layouts are like"
+        return "This update fits no listed class, but it gives away what its layouts are like"
     return "The audit could not tell what this update was trained on"
 
 

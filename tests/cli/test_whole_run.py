@@ -37,7 +37,7 @@ def test_an_interrupted_run_resumes_to_one_page(cli, run, monkeypatch):
     monkeypatch.setattr(Observer, "attack", interrupted)
     cli(*WHOLE, "--fail-if-present", code=1)
     assert not list(Path("audit").glob("[!.]*"))
-    assert "2 of 2 clients give away" in cli(*WHOLE, "--fail-if-present", code=3).stdout
+    assert "Each of the 2 clients gives away" in cli(*WHOLE, "--fail-if-present", code=3).stdout
     assert seen == [(2, 0), (2, 1), (3, 0), (3, 0), (3, 1)]
 
     found, page = json.loads(Path("audit/result.json").read_text()), Path("audit/report.html").read_text()

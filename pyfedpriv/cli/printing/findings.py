@@ -24,12 +24,10 @@ def _row(name: str, entry: dict[str, Any], result: "Result", ranked: bool) -> di
     row: dict[str, object] = {"class": name}
     if result.unmixed and ranked:
         row |= {"share": f"{entry['share']:.2f}", "interval": "{:.2f} to {:.2f}".format(*entry["interval"])}
-    if (reconstruction := result.reconstruction) and (ranked or not result.unmixed):
+    if (reconstruction := result.reconstruction) and not result.unmixed:  # Only then do the verdicts rest on these.
         row |= {"priors inverted": len(result.scores[name]), "mean Dice": f"{entry['score']:.3f}"}
         row |= {f"Dice of {picture}": f"{score:.3f}" for picture, score in entry["trivial_scores"].items()}
-        row |= (
-            {} if result.unmixed else {"above pooled mean": (result.scores[name] > reconstruction.scores.mean()).sum()}
-        )
+        row["above the mean of all"] = (result.scores[name] > reconstruction.scores.mean()).sum()
     bound = f" (below {entry['absent_means']:.2f} of this update)" if entry["verdict"] == "absent" else ""
     return row | {"verdict": entry["verdict"] + bound}
 
@@ -52,15 +50,14 @@ def print_result(result: "Result") -> None:
     for warning in filter(None, [about_cover(data), *data["warnings"]]):
         click.echo(warning)
     if (unmixing := data["unmixing"]) and unmixing["replays"]:
+        recipe = unmixing["guessed_recipe"] or data["settings"]["train"]
         click.echo(
-            f"Replayed {unmixing['replays']} rounds of {unmixing['guessed_recipe'] or data['settings']['train']}."
+            f"The verdicts rest on {unmixing['replays']} shadow rounds, in which simulated clients ran {recipe}."
         )
-    elif unmixing:
-        fitted = (f"{name} {v if isinstance(v, str) else round(v, 2)}" for name, v in unmixing["fitted"].items())
-        click.echo(f"Fitted: {', '.join(fitted)}.")
     if result.imaging:
         click.echo(
-            f"The learnt imaging explains {max(result.imaging.explained, 0):.0%} of the held-out pairs' variance."
+            f"The learnt microscope explains {max(result.imaging.explained, 0):.0%} of the variance in the images "
+            "that were kept back to test it."
         )
     if result.held:
         click.echo(f"Truth: the client held {', '.join(result.held)}.")

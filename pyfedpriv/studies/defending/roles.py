@@ -131,7 +131,8 @@ def assign_roles(holdings: Sequence[Holding], priors: Priors, size: int | None, 
     if len(holdings) == 1:
         labelled[1:] = [_imaged_like(labelled[0], other, size, seed) for other in labelled[1:]]
         notes.append(
-            f"The other clients were drawn from the priors: {listing(others, 20)}. The Dice is on your images."
+            f"The other labs are simulated from the priors, and hold {listing(others, 20)}. The model's Dice is "
+            "measured on your images."
         )
     priors = {name: masks.resized(size) for name, masks in priors.items()}
     check_priors(priors, Attack(method="unmix"))
