@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyfedpriv import Task, Update
-from pyfedpriv.attacks.inversion.objective import observed_task, total_variation
+from pyfedpriv.attacks.inversion.objective import total_variation
 from pyfedpriv.attacks.recovery.whitening import Match
 
 # These were chosen on seed 0.
@@ -14,7 +14,7 @@ RATE, SMOOTHING = 0.06, 0.1
 
 def attack(task: Task, update: Update, masks: Tensor) -> Tensor:
     """An image for each prior's mask. The whitening is fitted to the gradients of the first, random images."""
-    change, task = update.difference(task.model), observed_task(task, update, masks.device)
+    change = update.difference(task.model)
     weights = [task.model.get_parameter(name) for name in change]
 
     def gradient(image: Tensor, mask: Tensor) -> Tensor:
