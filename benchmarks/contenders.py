@@ -180,7 +180,8 @@ def main(path: str, name: str, device: str, threads: str) -> None:
         "vmap": vmap,
         "compile": compiled,
     }[name]
-    clock = partial(timed, device=case.device, budget=3 if device == "cpu" else 1, least=1 if case.slow else 5)
+    budget = 0.05 if case.masks[0].numel() < 32**2 else 3 if device == "cpu" else 1  # So tiny a case is only a test.
+    clock = partial(timed, device=case.device, budget=budget, least=1 if case.slow else 5)
     tried = [{"variant": variant, **clock(step, per=priors)} for variant, priors, step in contender(case)]
     torch.save(case.first_gradient, Path(path).with_name(f"{name}.pt"))
     print(json.dumps(min(tried, key=lambda entry: entry["ms"]) | {"peak_gb": peak_gb(case.device)}))

@@ -71,7 +71,7 @@ def variation(size: int, device: torch.device, rate: float) -> dict[str, Any]:
 @click.option("--device", "name", default="auto")
 @click.option("--tune", is_flag=True, help="On a GPU, also time other launch shapes for the matching loss.")
 @click.option("--result", type=click.Path(path_type=Path), help="Also write the figures there, after each case.")
-@click.option("--quick", is_flag=True, help="Only the small cases.")
+@click.option("--quick", is_flag=True, help="Only the smallest case.")
 def main(name: str, tune: bool, result: Path | None, quick: bool) -> None:
     device = choose_device(name)
     follow_torch_threads()
@@ -86,7 +86,7 @@ def main(name: str, tune: bool, result: Path | None, quick: bool) -> None:
     }
     rows: list[dict[str, object]] = []
     tables = {f"Fused kernels, where a copy moves {rate / 1e6:.0f} GB a second": rows}
-    for label, measure in list(cases.items())[: 2 if quick else None]:
+    for label, measure in list(cases.items())[1:2] if quick else cases.items():
         case = results[label] = measure(device, rate)
         rows.append(
             {

@@ -63,9 +63,7 @@ def lee(rows: Rows) -> list[dict[str, object]]:
 
 
 def yuca(folder: Path) -> list[dict[str, object]]:
-    training, secure, labels, hidden = (
-        read(folder / name) for name in ("fedlex-small", "ppflex-cpu", "labels", "labels-ppflex")
-    )
+    training, secure, labels = (read(folder / name) for name in ("fedlex-small", "ppflex-cpu", "labels-ppflex"))
 
     def gain(rows: Rows, first: str, second: str) -> str:
         """In points of accuracy, seed by seed."""
@@ -76,10 +74,9 @@ def yuca(folder: Path) -> list[dict[str, object]]:
     def fedlex_less(data: str, other: str) -> str:
         return gain(training, f"{data}, fedlex", f"{data}, {other}")
 
-    forest = figures(labels, "forest")
-    direct, behind_ppflex, guessing = (
-        f"{figures(hidden, column, case='gtsrb')[0]:.0%}" for column in ("direct", "ppflex_direct", "commonest_class")
-    )
+    def named(column: str) -> str:
+        return " / ".join(f"{figures(labels, column, case=data)[0]:.0%}" for data in ("gtsrb", "btsc"))
+
     lines = [
         ("FedLEx less FedAvg, in points: BTSC", "+28.75", fedlex_less("btsc", "fedavg")),
         ("The same: GTSRB", "+18.66", fedlex_less("gtsrb", "fedavg")),
@@ -88,10 +85,10 @@ def yuca(folder: Path) -> list[dict[str, object]]:
         ("FedLEx less a tuned FedAvg: BTSC", "", fedlex_less("btsc", "fedavg tuned")),
         ("The same: GTSRB", "", fedlex_less("gtsrb", "fedavg tuned")),
         ("PPFLex less FedLEx: BTSC", "", gain(secure, "ppflex", "fedlex")),
-        ("The forest names a client's commonest class", "50 to 84%", f"{100 * min(forest):.0f} to {max(forest):.0%}"),
-        ("The direct attack does so on a FedLEx server: GTSRB", "", direct),
-        ("The same on a PPFLex server", "", behind_ppflex),
-        ("A guess does so", "", guessing),
+        ("On a FedLEx server, the forest names a client's commonest class: GTSRB / BTSC", "50 to 84%", named("forest")),
+        ("The direct attack does so", "", named("direct")),
+        ("The direct attack on a PPFLex server", "", named("ppflex_direct")),
+        ("A guess", "", named("commonest_class")),
     ]
     return [dict(zip(("Figure", "The paper", "Ours"), line, strict=True)) for line in lines]
 

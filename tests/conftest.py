@@ -1,6 +1,9 @@
+import gc
 import os
 import shutil
+import sys
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import hypothesis
@@ -12,13 +15,17 @@ from click.testing import CliRunner
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+import warm
+
 from pyfedpriv.chips.masks import write_masks
 from pyfedpriv.chips.synthetic import synthetic_priors
 from pyfedpriv.cli import main
 from pyfedpriv.core.devices import tensor_float
 from pyfedpriv.settings import Simulation
 from pyfedpriv.studies.layers import train_clients
+from pyfedpriv.sweep import executors
 
+gc.set_threshold(50_000)  # As the command line does, and for the same reason.
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -40,6 +47,17 @@ def empty_cache(away_from_the_users_cache, monkeypatch):
     monkeypatch.setenv("PYFEDPRIV_CACHE", str(folder))
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def warm_workers(monkeypatch):
+    """Sweeps in this process fork their workers. Those that run as a command of their own still spawn them."""
+
+    def pool(count, _, start, arguments):
+        return ProcessPoolExecutor(count, warm.CONTEXT, warm.start_worker, (dict(os.environ), *arguments))
+
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        monkeypatch.setattr(executors, "ProcessPoolExecutor", pool)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

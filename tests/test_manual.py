@@ -13,6 +13,10 @@ from pyfedpriv.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SMALL = {
+    "defend": ["--minutes=0.01", "--rounds=2", "--images=8", "--defence=secure", "--workers=1"],
+    "attack": ["--replays=8", "--client-size=8"],
+}
 
 
 def anchors(page):
@@ -68,6 +72,5 @@ def test_the_guide_s_blocks_run(cli, monkeypatch, capsys):
                 monkeypatch.setattr(sys, "argv", words)
                 runpy.run_path(words[0], run_name="__main__")
             else:
-                small = ["--minutes=0.01", "--rounds=2", "--images=8", "--defence=secure", "--workers=1"]
-                cli(*words, *small * (words[0] == "defend"))
+                cli(*words, *SMALL.get(words[0], ()))
     assert all(Path("lab", name, "result.json").exists() for name in ("assessment", "whole", "cover"))

@@ -1,6 +1,7 @@
 """The files that an attack leaves."""
 
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -88,32 +89,36 @@ def _calibration(unmixed: Unmixed) -> Figure:
 
 
 def _reconstructions(result: Result, reconstruction: Reconstruction) -> Figure:
-    """For the best classes, priors spread evenly from the best score to the worst."""
+    """For the best classes, priors spread evenly from the best score to the worst.
+
+    A class's pictures share one set of axes, since a set for each would take most of a repeated audit's time.
+    """
     scores = result.scores
     names = sorted(scores, key=lambda name: -scores[name].mean())[:_CLASSES]
-    figure = Figure((1.15 * _COLUMNS + 0.4, 3.8 * len(names) + 0.3), layout="constrained")
+    figure = Figure((1.15 * _COLUMNS + 0.4, 4 * len(names) + 0.3), layout="constrained")
     figure.suptitle("Each reconstruction is guided by its prior. None of them is one of the client's images.")
-    for name, part in zip(names, figure.subfigures(len(names), 1, squeeze=False).flat, strict=True):
+    for name, axes in zip(names, figure.subplots(len(names), squeeze=False).flat, strict=True):
         trivial = "noise {noise:.3f}, all white {white:.3f}".format(**reconstruction.trivial(name))
-        part.suptitle(
+        axes.set_title(
             f"{name}: mean Dice {scores[name].mean():.3f} ({trivial}), {result.verdicts[name]}", weight="bold"
         )
-        of_class, masks, axes = reconstruction.classes == name, reconstruction.priors[name], part.subplots(3, _COLUMNS)
+        of_class, masks = reconstruction.classes == name, reconstruction.priors[name]
         rows = {
             "prior": masks.pixels,
             "reconstruction": reconstruction.images[of_class].mean(1),
             "binarised": reconstruction.binarised[of_class],
         }
         ranks = np.unique(np.linspace(0, len(masks) - 1, _COLUMNS).round().astype(int))
-        for axis in axes.flat:
-            axis.set(xticks=[], yticks=[], frame_on=False)
-        for column, index in enumerate(np.argsort(-scores[name])[ranks]):
-            axes[0, column].set_title(f"{masks.names[index][-16:]}\n{scores[name][index]:.2f}", size=7)
-            for row, (label, pictures) in enumerate(rows.items()):
-                axes[row, column].imshow(pictures[index], cmap="gray", vmin=None if row == 1 else 0)
-                axes[row, column].set_frame_on(True)
-                axes[row, column].spines[:].set_visible(True)
-                axes[row, 0].set_ylabel(label)
+        shown = np.argsort(-scores[name])[ranks]
+        half_height, half_width = 0.46 * np.array(masks.shape) / max(masks.shape)
+        for (column, index), (row, pictures) in product(enumerate(shown), enumerate(rows.values())):
+            extent = (column - half_width, column + half_width, row + half_height, row - half_height)
+            axes.imshow(pictures[index], cmap="gray", vmin=None if row == 1 else 0, extent=extent)
+        axes.set_xticks(range(len(shown)), [f"{masks.names[i][-16:]}\n{scores[name][i]:.2f}" for i in shown], size=7)
+        axes.set_yticks(range(len(rows)), list(rows), rotation=90, va="center")
+        axes.set(xlim=(-0.5, _COLUMNS - 0.5), ylim=(len(rows) - 0.5, -0.5), facecolor="#c9d6e6")
+        axes.tick_params(length=0, labeltop=True, labelbottom=False)
+        axes.spines[:].set_visible(False)
     return figure
 
 

@@ -1,23 +1,12 @@
 """The processes of a deployment, each running the real command. They are forked, so torch is imported only once."""
 
 import ctypes
-import multiprocessing
-import multiprocessing.util
 import os
 import signal
 import time
 from pathlib import Path
 
-multiprocessing.util.get_temp_dir()  # Now, before tests move it somewhere too long for a socket's path.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "opacus",
-        "pyfedpriv.cli",
-        *(f"pyfedpriv.deployment.{role}" for role in ("clients.builtin", "coordination.coordinator")),
-    ]
-)
+from warm import CONTEXT
 
 
 def parties_under(folder, number=None):
@@ -129,7 +118,7 @@ class Role:
     def __init__(self, arguments, log, environment, namespace=None, faults=()):
         self._log = log
         log.write_text("")
-        self.process = _CONTEXT.Process(
+        self.process = CONTEXT.Process(
             target=_play, args=(list(map(str, arguments)), log, environment, namespace, faults)
         )
         self.process.start()

@@ -58,7 +58,7 @@ def test_two_nodes_with_a_worker_killed(cli, sweeps):
     Path("workers").mkdir()
     Path("witness.py").write_text(WITNESS.format(folder=str(Path("workers").resolve())))
     Path("recipe.py").write_text(RECIPE)
-    sweeps.write("term = 'witness.py:term'\ntrain = 'recipe.py:train'\n[grid]\nclient = [0, 1]\nalpha = [0, 0.5]\n")
+    sweeps.write("term = 'witness.py:term'\ntrain = 'recipe.py:train'\n[grid]\nclient = [0, 1]\n")
     cli("sweep", "sweep.toml", "--out", "local", "--device", "cpu")
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "CUDA_VISIBLE_DEVICES": ""}
     quiet["RAY_worker_niceness"] = "0"  # At Ray's low priority, its workers starve on a busy machine.

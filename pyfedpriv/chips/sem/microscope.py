@@ -137,7 +137,7 @@ class Microscope:
             if rims is not None:
                 pull = np.sqrt(_RIM_PULL * len(rows)) * np.array([0, -rims, 1, 0, 0])
                 rows, greys = np.vstack([rows, pull]), np.append(greys, 0)
-            weights = np.linalg.lstsq(rows, greys)[0]
+            weights = np.linalg.lstsq(rows.T @ rows, rows.T @ greys, 1e-12)[0]
             # Ignored pixels leave nothing over, and the others make up for them.
             rest = (images - (terms @ weights).reshape(images.shape)) * known / np.sqrt(known.mean())
             fits.append((rest, blur, weights.tolist()))
