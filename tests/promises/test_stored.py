@@ -1,9 +1,11 @@
-"""What a release stored opens whole in every later one. format-1/ is what 0.1.0 wrote, without its pictures and pages.
+"""What a release stored opens whole in every later one. The samples lack their pictures and pages.
 
-Never write those files again. A new format gets a folder beside it.
+format-1/ is what 0.1.0 wrote. format-1-since-0.2.0/ has the kinds of files that 0.2.0 added or extended. Never write
+those again: a new format gets a folder beside them.
 """
 
 import csv
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -12,11 +14,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pyfedpriv import read_priors
+from pyfedpriv import read_candidates, read_priors
+from pyfedpriv.core.output.written import commands_in
+from pyfedpriv.core.seeds import digest
+from pyfedpriv.defences import parse_defence
+from pyfedpriv.deployment.clients.budget import Budget, BudgetSpentError
 from pyfedpriv.deployment.config import read_deployment
 from pyfedpriv.deployment.coordination.openings import Openings
+from pyfedpriv.deployment.servers.ledger import Ledger
+from pyfedpriv.deployment.statements import RefusedError, Start, Statement
 from pyfedpriv.federated.loop import Federation
 from pyfedpriv.federated.runs import Run
+from pyfedpriv.settings import Training
 from pyfedpriv.sweep import executors
 
 ATTACK = "attack --priors=tiles --batches=3 --iterations=1 --per-class=2 --engine=reference --device=cpu"
@@ -29,6 +38,7 @@ LABELS = f"labels {FLEET} --clients=10 --classes-per-client=1"
 @pytest.fixture(autouse=True)
 def stored(cli, tmp_path):
     shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).with_name("format-1-since-0.2.0"), tmp_path / "0.2.0")
 
 
 def result(folder):
@@ -105,3 +115,58 @@ def test_labels(cli):
 def test_a_deployment_and_what_it_opened():
     assert read_deployment(Path("fleet.toml")).clients == ("ada", "ben", "cy", "dee")
     assert list(Openings(Path("openings.json")).allowed("1f", ["ada", "ben", "cy", "dee"])) == ["ada", "ben", "cy"]
+
+
+@pytest.mark.parametrize("folder", ["cover", "0.2.0/cover"])
+def test_a_cover_is_still_a_client_s_data(cli, folder):
+    pairs = read_candidates(folder, Run(Path("run")).model())
+    assert (len(pairs), pairs.images.shape[-2:], set(pairs.labels.flat)) == (8, (16, 16), {0, 1})
+    promised = keys(result("0.2.0/cover"))
+    cli("cover", "--client=pairs", "--priors=tiles", "--count=8", f"--out={folder}", "--force")
+    assert promised <= keys(result(folder))
+
+
+@pytest.mark.parametrize(
+    ("folder", "arguments"),
+    [
+        ("records", "records --candidates=pairs"),
+        ("0.2.0/records", "records --candidates=pairs"),
+        ("0.2.0/recover", "recover --count=2 --iterations=2"),
+        ("0.2.0/whole", f"{ATTACK} --client=all"),
+    ],
+)
+def test_a_result_is_known_and_keeps_its_keys(cli, folder, arguments):
+    assert commands_in(Path(folder)) == {arguments.split()[0]}
+    cli(*arguments.split(), "--run=run", "--device=cpu", "--out=again")
+    assert keys(result(folder)) <= keys(result("again"))
+
+
+def test_an_assessment_runs_nothing_again(cli, monkeypatch):
+    monkeypatch.setattr(executors, "Local", None)
+    stored = result("0.2.0/defend")
+    cli(*DEFEND.split(), "--out=0.2.0/defend")
+    assert result("0.2.0/defend")["defences"] == stored["defences"]
+    assert keys(stored) <= keys(result("0.2.0/defend"))
+
+
+def statements(clients):
+    start = Start(digest("training"), 1, digest("weights"), digest())
+    return {name: Statement(start, 1, 5, 5 * len(clients), "1", "0", digest(name)) for name in clients}
+
+
+def budget(ledgers):
+    deployment = dataclasses.replace(read_deployment(Path("fleet.toml")), ledgers=Path(ledgers))
+    return Budget(deployment, "ada", *parse_defence("dpsgd:sigma=2").steps, 40, Training())
+
+
+def test_a_server_s_ledger_still_refuses_a_second_mean():
+    ledger = Ledger(Path("0.2.0/ledgers/server0"), 3)
+    assert list(ledger.receipts(statements("abcd")["a"].start)) == [digest("mean")]
+    with pytest.raises(RefusedError):
+        ledger.approve(statements("abc"))
+
+
+def test_a_client_s_budget_is_still_spent():
+    budget("unspent").charge_update(1, digest("another update"))
+    with pytest.raises(BudgetSpentError):
+        budget("0.2.0/ledgers").charge_update(1, digest("another update"))

@@ -10,6 +10,7 @@ import click
 import pyfedpriv
 from pyfedpriv.cli import main
 from pyfedpriv.deployment import config
+from pyfedpriv.sweep import grid
 from pyfedpriv.sweep.jobs import JOBS
 
 MEMBERS = {
@@ -55,6 +56,7 @@ def flags(name, command):
 
 def surface():
     keys = [f"sweep file, {name}: {key}" for name, job in JOBS.items() for key in job.defaults]
+    keys += [f"sweep file: {key}" for key in (*grid._TOP, "sweeps")]
     return sorted([*api(), *flags("pyfedpriv", main), *keys, *(f"mpc file: {key}" for key in config.KEYS)])
 
 
