@@ -9,7 +9,7 @@ from pyfedpriv.attacks.recovery.whitening import Match
 
 # These were chosen on seed 0.
 ITERATIONS = 80
-RATE, SMOOTHING = 0.06, 0.1
+RATE, SMOOTHING = 0.06, 0.6
 
 
 def attack(task: Task, update: Update, masks: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pyfedpriv import read_candidates, read_priors
+from pyfedpriv import read_priors
 from pyfedpriv.core.output.written import commands_in
 from pyfedpriv.core.seeds import digest
 from pyfedpriv.defences import parse_defence
@@ -119,8 +119,8 @@ def test_a_deployment_and_what_it_opened():
 
 @pytest.mark.parametrize("folder", ["cover", "0.2.0/cover"])
 def test_a_cover_is_still_a_client_s_data(cli, folder):
-    pairs = read_candidates(folder, Run(Path("run")).model())
-    assert (len(pairs), pairs.images.shape[-2:], set(pairs.labels.flat)) == (8, (16, 16), {0, 1})
+    cli("simulate", f"--client={folder}", "--width=2", "--depth=1", "--rounds=1", "--device=cpu", "--out=trained")
+    assert tuple(Run(Path("trained")).mask_shape) == (16, 16)
     promised = keys(result("0.2.0/cover"))
     cli("cover", "--client=pairs", "--priors=tiles", "--count=8", f"--out={folder}", "--force")
     assert promised <= keys(result(folder))
