@@ -60,8 +60,8 @@ regression learns to ignore the difference. A real class can still gain by its m
 
 - **False alarms** are controlled over the whole page. Half of `--false-alarms` is divided among the updates, and half
   among the clients' pooled rounds, so an audit of one update alone may find more. The thresholds are normal quantiles,
-  and so far out in the tail they are an extrapolation from the simulated clients. The page's rate fails between
-  classes that are alike: with two sets of made-up cells from one generator, 2 of 20 updates named the wrong set.
+  and so far out in the tail they are an extrapolation from the simulated clients. The page's rate can fail
+  between classes that are near twins, such as two sets of made-up cells from one generator.
 - **Pooling** sets a class's mean share over a client's rounds against its mean threshold. Rounds share their errors,
   so the mean counts as no more precise than one round. Where a declared defence's noise hides every single round, the
   rounds are unmixed together, as with `--pool`. That simulates them again for each such client.

@@ -191,3 +191,15 @@ def test_a_run_remembers_the_loss_but_never_runs_one(cli, attack):
     swept = result(next(Path("swept/points").iterdir()))
     assert swept["settings"]["loss"] == "model.py:loss"
     assert [p["score"] for p in swept["priors"]] == pytest.approx([p["score"] for p in result()["priors"]], abs=0.02)
+
+
+def test_a_participant_s_checkpoints_give_the_audit_of_the_other_client(cli, attack):
+    mine = "run/round-0002/client-1.safetensors"
+    other, own = load_file(AFTER), load_file(mine)
+    save_file({name: (0.75 * other[name] + 0.25 * own[name]).to(own[name].dtype) for name in own}, "mean.safetensors")
+    cli(*attack, *OWN, "--out=direct")
+    from_the_mean = *attack, *OWN, "--after=mean.safetensors", f"--participant={mine}"
+    cli.fails(*from_the_mean, saying="with --participant-share")
+    cli(*from_the_mean, "--participant-share=0.25")
+    for name, entry in result()["classes"].items():
+        assert entry["resemblance"] == pytest.approx(result("direct")["classes"][name]["resemblance"], abs=1e-3)
