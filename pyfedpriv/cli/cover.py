@@ -64,5 +64,5 @@ def cover(client: Path, folder: Path, out: Path, keep: str, count: int | None, s
         f"{', and private/preview.png shows some of them below real ones' * result['fitted_to_real_images']}.\n"
         f"Train on them alone, in every round. Afterwards, train the last model on your own pairs, and never send it. "
         f"{result['gives_away']}\n"
-        f"Next: audit a round with --defence cover:keep={keep}, and see what it costs with 'pyfedpriv defend'."
+        f"To audit such a round, give 'pyfedpriv attack' the flag --defence cover:keep={keep}."
     )

@@ -11,6 +11,9 @@ from ..settings.conflicts import refuse_replaced, refuse_unused
 from . import options
 from .printing import display
 
+# The page has more.
+_COLUMNS = ("defence", "verdict", "strongest AUC", "which client", "which image", "wrong class named", "Dice", "model")
+
 
 @click.command(
     cls=options.Command,
@@ -96,7 +99,7 @@ def _print(result: dict[str, Any]) -> None:
     from ..studies.defending.lines import TITLES
 
     rows = [cells(row, result) for row in result["defences"]]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    columns = [name for name in _COLUMNS if any(row.get(name) for row in rows)]
     display.table(columns, [[row[name] for name in columns] for row in rows])
     for row in result["defences"]:
         if row["privacy"]:

@@ -16,18 +16,23 @@ class Auc(NamedTuple):
     high: float
 
 
-def bounded(auc: float, positives: int, negatives: int) -> Auc:
-    """Newcombe's score interval (Statistics in Medicine 25, 2006), which does not collapse at an AUC of 1."""
+def bounded(auc: float, positives: int, negatives: int, among: int = 1) -> Auc:
+    """Newcombe's score interval (Statistics in Medicine 25, 2006), which does not collapse at an AUC of 1.
 
-    def excess(value: float) -> float:
+    The best `among` several AUCs is too high by chance, so they share the lower bound's 5%. The upper one needs no such
+    care: the AUC that is truly the largest passes its own bound as rarely as ever.
+    """
+
+    def excess(value: float, miss: float) -> float:
         shape = 1 + ((positives + negatives) / 2 - 1) * ((1 - value) / (2 - value) + value / (1 + value))
-        return (value - auc) ** 2 - ndtri(0.95) ** 2 * value * (1 - value) * shape / (positives * negatives)
+        return (value - auc) ** 2 - ndtri(miss) ** 2 * value * (1 - value) * shape / (positives * negatives)
 
     inside = min(max(auc, 1e-9), 1 - 1e-9)
-    return Auc(auc, brentq(excess, 0, inside) if auc > 0 else 0.0, brentq(excess, inside, 1) if auc < 1 else 1.0)
+    low = brentq(excess, 0, inside, (0.05 / among,)) if auc > 0 else 0.0
+    return Auc(auc, low, brentq(excess, inside, 1, (0.05,)) if auc < 1 else 1.0)
 
 
-def auc_of(members: np.ndarray, scores: np.ndarray) -> Auc:
+def auc_of(members: np.ndarray, scores: np.ndarray, among: int = 1) -> Auc:
     """A score that is clearly wrong gives as much away as a right one, and is turned round."""
-    auc = bounded(float(roc_auc_score(members, scores)), int(members.sum()), int((~members).sum()))
-    return Auc(1 - auc.auc, 1 - auc.high, 1 - auc.low) if auc.high < 0.5 else auc
+    auc, counts = float(roc_auc_score(members, scores)), (int(members.sum()), int((~members).sum()))
+    return bounded(1 - auc if bounded(auc, *counts).high < 0.5 else auc, *counts, among)

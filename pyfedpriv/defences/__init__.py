@@ -9,8 +9,8 @@ What the client does under each `--defence`:
 - `noise:sigma=0.01,clip=1`: Shortens its whole update, buffers included, to the length `clip` if that is given, and
   adds Gaussian noise of deviation `sigma` to every value. Counters are not sent, and variances are kept from going
   below 0.
-- `dpsgd:sigma=1,clip=1,delta=1e-5`: Trains with DP-SGD. It needs `pip install '.[opacus]'`, and a model that writes to
-  none of its own tensors as it runs, as BatchNorm and moving averages do.
+- `dpsgd:sigma=1,clip=1,delta=1e-5`: Trains with DP-SGD. It needs `pip install 'pyfedpriv[opacus]'`, and a model that
+  writes to none of its own tensors as it runs, as BatchNorm and moving averages do.
 - `topk:keep=0.01`: Sends only that share of its parameters' changes, the largest. Buffers are sent whole.
 - `quantise:bits=8`: Rounds each parameter's changes up or down at random, to 2 to 16 bits. Buffers are sent whole.
 - `local-bn`: Keeps BatchNorm's running statistics. A model is scored with statistics from the client's own training

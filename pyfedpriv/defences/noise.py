@@ -24,8 +24,8 @@ class Noise(BuiltIn):
     clip: float | None = setting(None, "The update is first shortened to this length.", above=0)
 
     def described(self) -> str:
-        shorten = f"shorten the update to {self.clip:g} and " if self.clip else ""
-        return f"{shorten}add noise of {self.sigma:g} to every value"
+        clipping = f"clip the update to a norm of {self.clip:g} and " if self.clip else ""
+        return f"{clipping}add noise of {self.sigma:g} to every value"
 
     def strengths(self, length: Callable[[], float], model: "nn.Module | None") -> list[str]:
         # Running statistics move far more than weights, so they would take up all of a clipped update.

@@ -116,8 +116,8 @@ def load_defence(spec: DefenceSpec, locate: Callable[[str], str] = str) -> Defen
     for step in parse_defence(spec).steps:
         if isinstance(step, BuiltIn) and step.extra and not find_spec(step.extra):
             raise InputError(
-                f"{step.name} needs {step.extra.title()}. Install it with `pip install '.[{step.extra}]'` in "
-                f"pyfedpriv's folder, or choose from {', '.join(str(kind()) for kind in KINDS if not kind.extra)}."
+                f"{step.name} needs {step.extra.title()}. Install it with `pip install 'pyfedpriv[{step.extra}]'`, "
+                f"or choose from {', '.join(str(kind()) for kind in KINDS if not kind.extra)}."
             )
         if isinstance(step, UserDefined) and step.defence is None:
             steps.append(step.loaded(locate(step.text)))

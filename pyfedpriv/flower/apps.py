@@ -17,7 +17,7 @@ from ..deployment.config import read_deployment
 
 def _require_flower() -> None:
     if not find_spec("flwr"):
-        raise InputError("This needs Flower. Install it with `pip install '.[flower]'` in pyfedpriv's folder.")
+        raise InputError("This needs Flower. Install it with `pip install 'pyfedpriv[flower]'`.")
 
 
 def flower_strategy(strategy: Any, config: str | Path) -> Any:

@@ -23,7 +23,7 @@ def bounds(auc: dict[str, Any] | None) -> str:
 
 def answer(question: dict[str, Any]) -> str:
     """One question, and what stopped the observer from answering it."""
-    verdicts, text = question["defences"], "Nothing that was tried both held and kept the model."
+    verdicts, text = question["defences"], "Nothing that was tried held without ruining the model."
     sizes = {name: verdict["clients_needed"] for name, verdict in verdicts.items() if verdict.get("clients_needed")}
     if question["recommended"]:
         text = f"{question['recommended']} held against our attack, which is no proof of safety."

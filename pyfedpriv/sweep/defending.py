@@ -136,7 +136,10 @@ def compare_defences(
         ]
         not_tried += ["Any defence but those that were named."] * bool(defences)
         needed = max(minutes, least * math.ceil(len(tried) / workers) / 60)
-        announce(f"Trying {listing(tried[1:], 10)} beside no defence, in at most about {math.ceil(needed)} minutes.")
+        announce(
+            f"Trying {listing(tried[1:], 10)} beside no defence. On an idle machine that takes up to about "
+            f"{math.ceil(needed)} minutes."
+        )
         store = Store(out, beside_files=force)
         errors = _run_within(sweep, allowances(tried, minutes, workers), store, start, progress)
         for point in sweep.points:
@@ -154,7 +157,7 @@ def compare_defences(
             "warnings": [*result["warnings"], *plan.notes, *store.warnings(keys)],
             "settings": settings.flat() | (task.about if inputs.get("task") else {}) | named,
             "apply": lines_to_apply(
-                result["recommended"], named["priors"] or "PRIORS", named["clients"], settings.simulation.size
+                result["recommended"], named["priors"] or "PRIORS", named["clients"], settings.simulation
             ),
         }
         files = defence_files(result, command) | {_RESULT: json_bytes(result)}

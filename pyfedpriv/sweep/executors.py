@@ -158,7 +158,7 @@ class Cluster:
     def __init__(self, address: str, device: str, workers: int | None, threads: int, log: Log) -> None:
         if device not in ("auto", "cpu", "cuda"):
             raise InputError("Ray hands out the GPUs, so with --ray the device must be auto, cpu or cuda.")
-        with blaming("--ray needs the ray extra: pip install '.[ray]' in pyfedpriv's folder"):
+        with blaming("--ray needs the ray extra: pip install 'pyfedpriv[ray]'"):
             import ray
         _connect(ray, address)
         self._ray, self._workers, self._threads, nodes = ray, workers, threads, _node_resources(ray)

@@ -255,7 +255,9 @@ def test_a_cover_whose_images_would_name_the_class_is_refused(monkeypatch):
 
 def test_the_recommended_lines_run(cli, folders):
     Path("lab").rename(name := "my lab; $x")
-    lines = lines_to_apply("cover:keep=layouts+local-bn+noise:sigma=0.1+secure", "cells", [name], None)
+    lines = lines_to_apply(
+        "cover:keep=layouts+local-bn+noise:sigma=0.1+secure", "cells", [name], pyfedpriv.settings.Simulation()
+    )
     for line in (line for line in lines if line.startswith("pyfedpriv")):
         cli(*shlex.split(line)[1:])
     assert len(list(Path("covered/images").iterdir())) == 48

@@ -88,9 +88,7 @@ def test_a_bad_defence_is_refused_before_anything_is_read(cli, command, typed, s
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.setattr(spec, "find_spec", lambda name: None)
-    cli.fails(
-        "train", "--defence", "dpsgd", "--out", "out", saying="'.[opacus]'` in pyfedpriv's folder, or choose from"
-    )
+    cli.fails("train", "--defence", "dpsgd", "--out", "out", saying="'pyfedpriv[opacus]'`, or choose from")
 
 
 def test_clipping_covers_parameters_and_buffers_together(round):

@@ -5,9 +5,13 @@ from scipy.special import ndtri
 from pyfedpriv.core.auc import auc_of, bounded
 from pyfedpriv.defences import parse_defence
 from pyfedpriv.report.defences import answer
+from pyfedpriv.settings import Simulation
 from pyfedpriv.studies.defending.advice import advise
+from pyfedpriv.studies.defending.applying import lines_to_apply
 from pyfedpriv.studies.defending.budget import affordable, allowances
 from pyfedpriv.studies.defending.lines import five_lines
+from pyfedpriv.studies.defending.questions import leaks
+from pyfedpriv.studies.defending.scores import Scores
 
 
 def point(defence, dice, *aucs, trials=80, sent=100, diverged=None):
@@ -71,8 +75,8 @@ def test_a_larger_federation_is_suggested_where_it_hid_who_holds_a_class():
     ("control", "other", "verdict", "saying"),
     [
         ((0.9, 0.5), (0.9, 0.5), "inconclusive", "did not succeed even without a defence"),
-        ((0.9, 1.0), (0.6, 0.5), "held", "No defence held without ruining the model"),
-        ((0.9, 1.0), (0.9, 0.7), "leaks", "No defence held."),
+        ((0.9, 1.0), (0.6, 0.5), "held", "No defence hid the class without ruining the model"),
+        ((0.9, 1.0), (0.9, 0.7), "leaks", "No defence hid the class."),
         ((0.4, 1.0), (0.4, 0.5), "held", "has not learnt"),
     ],
 )
@@ -110,7 +114,9 @@ def test_the_naive_cover_and_one_that_leaks_over_many_rounds_are_not_recommended
     assert "the size of the set" in result["action"]
 
 
-@pytest.mark.parametrize(("covered", "saying"), [(0.7, "gains on all clients' images:"), (0.9, "gains nothing")])
+@pytest.mark.parametrize(
+    ("covered", "saying"), [(0.7, "gains only on the images of all the labs"), (0.9, "gains nothing")]
+)
 def test_federating_is_weighed_against_training_alone(covered, saying):
     alone = {"plain": {"own": 0.92, "all": 0.7}, "cover": {"own": 0.89, "all": covered}}
     points = [
@@ -146,3 +152,25 @@ def test_the_budget_goes_mostly_to_cover_and_drops_what_does_not_fit():
     seconds = allowances(defences, 10, 2)
     assert max(seconds) == seconds[1] <= 600 and sum(seconds) <= 2 * 600
     assert [len(affordable(defences, least, 10, 2)) for least in (1, 160, 1000)] == [4, 3, 2]
+
+
+def test_the_best_of_many_guesses_on_few_trials_rarely_passes_for_a_leak():
+    generator, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        scores = Scores()
+        for (attack, label, trial), score in np.ndenumerate(generator.normal(size=(3, 3, 24))):
+            scores.add(str(attack), str(label), trial % 3 == label, score)
+        alarms += leaks({"attacks": {name: auc._asdict() for name, (auc, _) in scores.best().items()}})
+    assert alarms <= 7
+
+
+def test_the_five_lines_say_what_time_did_not_allow():
+    control, cut_short = point("none", 0.9, 1.0), {"cut_short": True}
+    unsettled = advise([control, point("cover:keep=imaging", 0.9, 0.6, trials=12) | cut_short], 0.05)
+    assert "Time ran out on cover:keep=imaging" in five_lines(unsettled)[1]
+    unwatched = advise([control, point("cover:keep=imaging", 0.9, 0.5) | cut_short], 0.05)
+    assert "many rounds was not tried" in five_lines(unwatched)[2]
+
+
+def test_the_advised_cover_has_the_size_that_was_tried():
+    assert "--count 70" in lines_to_apply("cover:keep=imaging", "priors", ["lab"], Simulation(images=70))[-1]

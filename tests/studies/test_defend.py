@@ -124,7 +124,7 @@ def test_one_lab_under_any_name_gets_its_class_and_company_with_its_imaging(cell
     roles = assign_roles([Holding("lab", Pairs(masks.names, masks.pixels, images), source="lab")], cells, None, 0)
     own, other = roles.training
     assert (roles.given, own.label, {own.label, other.label}) == (1, name, set(cells))
-    assert f"lab is taken to hold {name}" in roles.notes[0]
+    assert f"lab' is taken to hold {name}" in roles.notes[0]
     drawn = other.examples
     assert drawn.photographs[~drawn.pixels].mean() - drawn.photographs[drawn.pixels].mean() > 0.1
     assert not set(drawn.fingerprints()) & set(roles.priors[other.label].fingerprints())

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from ...data.candidates import Priors
 
 KEEPS = {
-    "imaging": "train on public layouts of all classes, drawn by a public family of microscopes",
-    "layouts": "train on its own layouts among public ones of all classes, all drawn by a public family of microscopes",
+    "imaging": "train on simulated images of public layouts of all classes, in place of the real ones",
+    "layouts": "train on its own layouts among public ones of all classes, all in simulated images",
     "pairs": "add drawn images of the other classes to its real ones: the naive way, as a control",
 }
 NAIVE = "cover:keep=pairs"  # It shows that the observer tries, and is never recommended.

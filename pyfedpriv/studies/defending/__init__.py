@@ -17,7 +17,8 @@ not finite fails the command.
 3. Each trial is a fresh client, drawn from one of the folders in turn, that trains one round from that checkpoint.
    Once the lower bound on an AUC passes 0.8, the trials stop. They also stop when the budget is spent. Under cover
    there are `--trials` for every two classes, and each client makes a fresh cover.
-4. Each attack scores every trial for each class. Its AUC is that of its best class, with Newcombe's bounds.
+4. Each attack scores every trial for each class. Its AUC is that of its best class, with Newcombe's bounds. The
+   lower one allows for the choice among attacks and classes, by Bonferroni's rule.
 5. For the third question, further clients hold a random half of up to twice `--images` candidates from one folder,
    until `--trials` candidates are scored. Under `secure` the observer is a client, and sees the mean of the others.
 

@@ -64,14 +64,19 @@ def _worth(control: dict[str, Any], chosen: dict[str, Any], drawn: bool) -> str 
         return None
     ours = {"own": (chosen.get("at_home") or chosen)["dice"], "all": chosen["dice_of_all"]}
     best = {key: max(dice[key] for dice in ways.values()) for key in ours}
-    places = {"own": "your own images", "all": f"all{' simulated' * drawn} clients' images"}
+    places = {"own": "your own images", "all": f"the images of all the{' simulated' * drawn} labs together"}
     gains = [places[key] for key in ours if ours[key] > best[key] + _GAIN]
     under = "without a defence" if chosen["defence"] == NONE else f"under {chosen['defence']}"
     verdict = (
-        f"gains on {' and on '.join(gains)}" if gains else f"gains nothing over training alone, or less than {_GAIN}"
+        f"gains {'only ' * (len(gains) == 1)}on {' and on '.join(gains)}"
+        if gains
+        else "gains nothing to speak of over training alone"
     )
-    figures = ", and ".join(f"{ours[key]:.3f} against {best[key]:.3f} alone on {places[key]}" for key in ours)
-    return f"Joining {under} {verdict}: the Dice, with all labels as one, is {figures}."
+    finished = " after a few private rounds" if chosen.get("at_home") else ""
+    return (
+        f"Joining {under} {verdict}. On your own images the Dice is {ours['own']:.3f}{finished}, and {best['own']:.3f} "
+        f"if you train alone. On those of all labs it is {ours['all']:.3f}, and {best['all']:.3f} alone."
+    )
 
 
 def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) -> dict[str, Any]:
@@ -92,14 +97,10 @@ def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) 
         action = "That is no sign of safety. Check that the priors are like the clients' images, or run more trials."
     elif best := cheapest([row for row in usable if row["verdict"] == "held"]):
         summary = f"The cheapest setting that held is {best['defence']}."
-        action = (
-            f"Have every client apply it. The model's Dice goes from {as_used(control, best)['dice']:.3f} to "
-            f"{as_used(best, best)['dice']:.3f}. "
-            "It held against these attacks, which is no proof of safety."
-        )
+        action = "If you join, have every client apply it. It held against these attacks, which is no proof of safety."
         action += "".join(f" {text}" for keep, text in GIVES_AWAY.items() if f"keep={keep}" in best["defence"])
     else:
-        summary = "No defence held without ruining the model." if held else "No defence held."
+        summary = "No defence hid the class without ruining the model." if held else "No defence hid the class."
         action = (
             "Assume that whoever sees an update can tell which of these classes its client holds. Share updates only "
             "with parties who may know that."
@@ -110,7 +111,7 @@ def advise(points: list[dict[str, Any]], dice_loss: float, drawn: bool = False) 
                 f"at {min(sizes)}, the attack could no longer tell."
             )
         if any(row["verdict"] == "inconclusive" and not row["ruins_model"] for row in rows):
-            action += " More trials may settle the inconclusive settings."
+            action += " More minutes or trials may settle the inconclusive settings."
     return {
         "format": FORMAT,
         "summary": summary,

@@ -4,17 +4,18 @@ import shlex
 
 from ...defences import DefenceChain, parse_defence
 from ...defences.dpsgd import PrivateSgd
+from ...settings import Simulation
 
 
-def lines_to_apply(defence: str | None, priors: str, clients: list[str], size: int | None) -> list[str]:
+def lines_to_apply(defence: str | None, priors: str, clients: list[str], simulation: Simulation) -> list[str]:
     """Commands and lines of Python, in the order in which they act, each under a comment that says where it goes."""
-    parsed, lines = parse_defence(defence), []
+    parsed, lines, size = parse_defence(defence), [], simulation.size
     if parsed.cover:
         flags = ["--priors", priors, "--keep", parsed.cover, *(["--size", str(size)] if size else [])]
+        if parsed.cover == "imaging":  # The size that was tried, and the same for all, since an update shows it.
+            flags += ["--count", str(simulation.images)]
         lines.append("# Once, on each client. Then train on the new folder alone, in every round.")
-        lines.append(
-            "# When the federation has ended, train its model for a few rounds on your real pairs. Never send it."
-        )
+        lines.append("# At the end, train the model for a few rounds on your real pairs, and never send it.")
         for number, client in enumerate(clients or ["YOUR_PAIRS"]):
             out = f"covered-{number}" if len(clients) > 1 else "covered"
             lines.append(shlex.join(["pyfedpriv", "cover", "--client", client, *flags, "--out", out]))

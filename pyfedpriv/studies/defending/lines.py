@@ -8,7 +8,11 @@ from .costs import worst_loss
 
 Row = dict[str, Any]
 TITLES = ("What leaks", "What to do", "What is left", "What it costs", "Whether to join")
-_LEARNS = {"class": "which class of images you hold", "client": "which lab holds it", "image": "which images you used"}
+_LEARNS = {
+    "class": "which class of images you hold",
+    "client": "which lab holds which class",
+    "image": "which images you used",
+}
 NEVER_TRIED = (
     "A server or client that changes the weights in order to learn more, and an observer with better examples than the "
     "priors."
@@ -43,9 +47,9 @@ def _findings(row: Row, questions: dict[str, Any]) -> str:
 
 def _whether_to_join(result: dict[str, Any]) -> str:
     if not (worth := result["worth_federating"]):
-        return "Whether joining pays is not known, as no model was good enough to compare."
-    answer = "No" if "gains nothing" in worth else "Yes" if result["recommended"] else "Only if you accept that leak"
-    return f"{answer}, since {worth[0].lower()}{worth[1:]}"
+        return "Not known. No model was good enough to compare."
+    answer = "No" if "gains nothing" in worth else "Yes" if result["recommended"] else "Only if you accept the leak"
+    return f"{answer}. {worth}"
 
 
 def five_lines(result: dict[str, Any]) -> list[str]:
@@ -54,22 +58,29 @@ def five_lines(result: dict[str, Any]) -> list[str]:
     control, chosen, questions = rows[NONE], rows.get(result["recommended"]), result["questions"]
     first = f"Without a defence, {_findings(control, questions)}."
     if not chosen:
+        hopeful = [
+            name
+            for name, row in rows.items()
+            if row["verdict"] == "inconclusive" and row.get("cut_short") and not row["ruins_model"]
+        ]
         return [
             first,
-            f"Train alone, or only with partners who may know this, as none of the {len(rows) - 1} settings that were "
-            "tried can be recommended.",
-            "If you join, assume that whoever sees your updates learns both what leaks and what is not settled.",
+            "Train alone, or only with partners who may know this, as no defence that was tried can be recommended."
+            + (f" Time ran out on {_joined(hopeful, 'and')}, so first give more --minutes." if hopeful else ""),
+            "If you join, assume that whoever sees your updates learns all of that.",
             "No cost is stated, as nothing is recommended.",
             _whether_to_join(result),
         ]
     name, before, after = worst_loss(chosen, control)
-    at_home = parse_defence(chosen["defence"]).cover and chosen.get("at_home")
+    cover = parse_defence(chosen["defence"]).cover
+    at_home, unwatched = cover and chosen.get("at_home"), cover and not chosen.get("many_rounds")
     advice = described(chosen["defence"])
     return [
         first,
         f"If you join, have every lab use {chosen['defence']}: {advice[0].lower()}{advice[1:]}.",
-        f"With that, {_findings(chosen, questions)}.",
-        f"The worst change is in {name}, from {before:.3f} to {after:.3f}"
+        f"With that, {_findings(chosen, questions)}."
+        + (" An observer who watches many rounds was not tried." if unwatched else ""),
+        f"{'No figure falls. ' * (after >= before)}The worst change is in {name}, from {before:.3f} to {after:.3f}"
         f"{', after a few private rounds on your own pairs' if at_home else ''}.",
         _whether_to_join(result),
     ]
@@ -79,12 +90,12 @@ def left_untried(result: dict[str, Any]) -> list[str]:
     """The questions that went unasked of the control or of the recommended defence."""
     notes = []
     for row in (row for row in result["defences"] if row["defence"] in (NONE, result["recommended"])):
-        asked = {"Telling single images": row.get("images"), "Redrawing the images": row.get("redrawn")}
-        if parse_defence(row["defence"]).cover:
-            asked["Watching a client over ten rounds"] = row.get("many_rounds")
-        notes += [
-            f"{question} under {row['defence']}, for lack of time or as it does not apply."
-            for question, answer in asked.items()
-            if not answer
-        ]
+        defence, under = parse_defence(row["defence"]), f"under {row['defence']}"
+        if not row.get("images"):
+            notes.append(f"Telling single images {under}, as there are too few, or records cannot read this model.")
+        if not row.get("redrawn") and not defence.secure:
+            notes.append(f"Redrawing the images {under}. It takes more --minutes, and a round that recover can follow.")
+        if defence.cover and not row.get("many_rounds"):
+            reason = "Give more --minutes" if row.get("cut_short") else "That is for cover alone, with a --pool above 1"
+            notes.append(f"Watching a client over ten rounds {under}. {reason}.")
     return notes

@@ -75,8 +75,8 @@ def _labelled(holding: Holding, priors: Priors, size: int | None, notes: list[st
         )
         classes = [nearest_class(masks.pixels, resized)]
         notes.append(
-            f"{holding.source} is taken to hold {classes[0]}, the class that its masks are most like. If it holds "
-            "another, name the folder after that class."
+            f"The client '{holding.source}' is taken to hold {classes[0]}, the class that its masks are most like. If "
+            "it holds another, name the folder after that class."
         )
     return dataclasses.replace(holding, label=classes[0])
 

@@ -20,7 +20,8 @@ from .images import image_auc
 from .quality import alone, quality
 from .redrawing import redrawn
 from .roles import Roles
-from .trials import WATCHED_ROUNDS, BrokenScoreError, Trials
+from .scores import BrokenScoreError
+from .trials import WATCHED_ROUNDS, Trials
 
 FORMAT = 1
 

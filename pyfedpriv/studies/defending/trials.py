@@ -4,7 +4,7 @@ The attacks get updates and priors. The classes that clients hold only label the
 """
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from ...attacks.unmixing.unmixer import Unmixer
 from ...audit.verdicts import judge
 from ...chips.sem.imaging_fit import require_paired
 from ...chips.sem.learnt import LearntMicroscope
-from ...core.auc import Auc, auc_of
-from ...core.errors import ComputationError, InputError
+from ...core.auc import auc_of
+from ...core.errors import InputError
 from ...core.seeds import stream
 from ...core.task import Task
 from ...core.update import State, Update, rounded_like
@@ -31,6 +31,7 @@ from ...federated.simulation import fresh_client
 from ...settings import Attack, Training, Trial
 from .budget import Allowance
 from .roles import Roles
+from .scores import Scores
 
 SIZES = (2, 5, 20, 50)
 _GROUP = 24
@@ -48,37 +49,6 @@ class _Subject:
     label: str
     samples: int
     updates: list[Update]
-
-
-class BrokenScoreError(ComputationError):
-    """An attack failed, which says nothing about the defence."""
-
-
-class _Scores:
-    """For each attack and class: whether each trial held that class, and its score."""
-
-    def __init__(self) -> None:
-        self._pairs: defaultdict[tuple[str, str], list[tuple[bool, float]]] = defaultdict(list)
-
-    def add(self, attack: str, label: str, member: bool, score: float) -> None:
-        if not np.isfinite(score):  # It would tie with every other, and the defence would seem to hold.
-            raise BrokenScoreError(f"The {attack} attack gave a score that is not finite. Try a weaker setting.")
-        self._pairs[attack, label].append((member, score))
-
-    def _by_class(self, attack: str) -> list[tuple[Auc, str]]:
-        columns = {
-            label: list(zip(*pairs, strict=True)) for (name, label), pairs in self._pairs.items() if name == attack
-        }
-        return [(auc_of(*map(np.array, pairs)), label) for label, pairs in columns.items() if len(set(pairs[0])) > 1]
-
-    def best(self, attack: str) -> tuple[Auc, str]:
-        """An attack's AUC for the class on which it did best, and that class."""
-        return max(self._by_class(attack), key=lambda entry: entry[0].high + entry[0].auc)
-
-    def aucs(self) -> dict[str, Auc]:
-        return {
-            name: self.best(name)[0] for name in dict.fromkeys(name for name, _ in self._pairs) if self._by_class(name)
-        }
 
 
 def _as_recipe(task: Task, training: Training) -> Task:
@@ -198,7 +168,7 @@ class Trials:
         known = [self._mean(others, turn) for turn in range(len(members[0].updates))]
         return self._attacks(self._mean(members, 0), known)
 
-    def _score_secure(self, subject: _Subject, group: Sequence[_Subject], size: int, scores: _Scores) -> None:
+    def _score_secure(self, subject: _Subject, group: Sequence[_Subject], size: int, scores: Scores) -> None:
         """Score whether a class is in a secure mean at all and, if one client has it, whether that is the subject."""
         for label in self._labels:
             at, member = self._plain.names.index(label), subject.label == label
@@ -245,9 +215,9 @@ class Trials:
         Under cover, some clients are also watched over the `checkpoints`.
         """
         clients, secure = len(self._roles.training), self._defence.secure
-        by_size = {size: _Scores() for size in sorted({clients, *(SIZES if secure else ())})}
+        by_size = {size: Scores() for size in sorted({clients, *(SIZES if secure else ())})}
         per_group, total = max(_GROUP, 4 * clients), max(self._settings.trials, 2 * clients)
-        if self._defence.cover:  # The worst of many classes passes for a leak by chance, unless each has its trials.
+        if self._defence.cover:  # The worst of many classes misses the bound by chance, unless each has its trials.
             total = total * len(self._labels) // 2
         done, verdicts, out_of_time = 0, Counter[str](), False
         watching = self._defence.cover and not (secure or self._defence.random) and self._settings.pool > 1
@@ -269,16 +239,16 @@ class Trials:
                     verdicts.update(audits=1, right=subject.label in called, wrong=bool(called - {subject.label}))
             done += len(group)
             enough = not secure or 2 * done >= total
-            if enough and max(auc.low for auc in by_size[clients].aucs().values()) > _CLEAR_LEAK:
+            if enough and by_size[clients].surely_above(_CLEAR_LEAK):
                 watching = False
                 break
             if out_of_time := done < total and self._allowance.left(_UNTIL) < 0:
                 break
         count = max(total if self._allowance.seconds else min(total, _WATCHED), 2 * clients)
         tables = {
-            size: {name: auc._asdict() for name, auc in scores.aucs().items()} for size, scores in by_size.items()
+            size: {name: auc._asdict() for name, (auc, _) in scores.best().items()} for size, scores in by_size.items()
         }
-        watched = self._watched(by_size[clients].best("replayed")[1], count, checkpoints) if watching else None
+        watched = self._watched(by_size[clients].best()["replayed"][1], count, checkpoints) if watching else None
         return {
             "trials": done,
             "cut_short": out_of_time or bool(watching and (not watched or watched["clients"] < count)),
