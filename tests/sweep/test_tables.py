@@ -152,8 +152,9 @@ def test_a_records_job_scores_as_the_command_does(cli):
     cases = "[[cases]]\nrun = 'run'\nclient = 1\n[[cases]]\nmodel = 'model.py:segmenter'\n" + FILES
     Path("own.toml").write_text(head + cases)
     done = cli("sweep", "own.toml", "--out=out")
-    cli("records", "--candidates=asked", "--members=members.txt", "--client-size=6", "--run=run", "--client=1")
-    expected, (of_run, of_files) = json.loads(Path("records/result.json").read_text()), rows("out/results.csv")
+    asking = "--candidates=asked", "--members=members.txt", "--client-size=6"
+    cli("records", *asking, "--run=run", "--client=1", "--out=direct")
+    expected, (of_run, of_files) = json.loads(Path("direct/result.json").read_text()), rows("out/results.csv")
     assert json.loads(Path("out/points", of_run["point"], "result.json").read_text())["records"] == expected["records"]
     auc, (low, high) = expected["metrics"]["auc"], expected["metrics"]["intervals"]["auc"]
     assert [float(of_run[name]) for name in ("auc", "auc_low", "auc_high")] == [auc, low, high]
