@@ -93,7 +93,7 @@ def cost(protocol: str, inputs: str, clients: int, values: int | None = None) ->
     }
     row = {"Protocol": f"`{protocol}`" + f", scaled up from {length_of(states[0]):,} values" * (scale > 1)}
     row |= {"Inputs": inputs, "Clients": clients}
-    row |= {name: digits(value * scale / repeats) if value else "0" for name, value in figures.items()}
+    row |= {name: digits(value * scale / repeats) if value > 1e-3 else "0" for name, value in figures.items()}
     click.echo(row, err=True)
     return row | {"A party's memory, MB": digits(peak)}
 

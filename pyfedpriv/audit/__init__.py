@@ -33,6 +33,9 @@ Each class gets up to 120 rounds of up to 40 steps, 60 of up to 150, 25 of up to
 `--train`, the recipe is 12 or 100 steps of SGD or AdamW, with or without flips and turns: the one whose trial rounds
 are most like the update. It gets 3e12 operations, and is not replayed if 16 rounds a class would take more.
 
+Classes that the rounds cannot tell apart, such as wires across and wires down where the training turns its images, are
+never `present`. The summary names them together. Join them into one class.
+
 ## Real pairs
 
 A class folder may hold `images/` and `masks/`, paired by name. Larger images are cut into pieces of `--size`; without

@@ -128,6 +128,9 @@ def judge(evidence: Unmixed) -> Verdicts:
             f"this is probably not a listed class. The update is closest to {ranked[0]}, but does not fit it. Imaging "
             "or training unlike that of the simulation can cause this too"
         )
+    elif top.twins:
+        alike = _joined([ranked[0], *(list(estimates)[place] for place in top.twins)])
+        reason = f"the update is closest to {alike}, which even the simulated rounds could not tell apart"
     else:
         reason = (
             f"the largest share is {top.share:.2f}, for {ranked[0]}, and an update without that class could show up "

@@ -2,13 +2,16 @@
 
 Those rounds have other designs and another family of imaging than the ones that it learnt from, as a real client does.
 An update that lies further from the regression's rounds than they do has its errors stretched by that ratio.
+
+Training may erase what sets two classes apart, as turning the images does for wires across and wires down. Whatever
+else is peculiar to a client then decides between such twins, so neither can be present.
 """
 
 import numpy as np
 from scipy.special import stdtrit
 
-from .constants import INTERVAL, LEAST_PRESENT, LEAST_SHARE, LEAST_SHOWN
-from .estimates import NO_FIT, Calibrated, Estimate, absence
+from .constants import INTERVAL, LEAST_PRESENT, LEAST_SHARE, LEAST_SHOWN, TWINS_BELOW
+from .estimates import NEVER, NO_FIT, Calibrated, Estimate, absence
 from .solver import Contents, Solution
 
 
@@ -69,6 +72,12 @@ class Calibrator:
         limit = np.quantile(np.concatenate(usual), kept) * max(self._ratio(solution), 1)
         return bool(self._strangeness(solution, np.full(len(self._folds), True))[0] <= limit)
 
+    def _twins(self, index: int) -> list[int]:
+        """The other classes that the regression cannot tell from this one."""
+        found = self._expected[:, : self._classes]
+        apart = (found[index, index] - found[:, index] + found.diagonal() - found[index]) / 2
+        return [int(other) for other in np.flatnonzero(apart < TWINS_BELOW) if other != index]
+
     def __call__(self, solution: Solution, false_alarms: float, is_familiar: bool, is_listed: bool) -> Calibrated:
         """The estimates for one update. They fit only if it `is_familiar`, which is like some shadow rounds."""
         ratio = self._ratio(solution)
@@ -78,8 +87,8 @@ class Calibrator:
         variances = 2 * np.nanmean(np.square((strays - middles).clip(0)), 0)
         errors = (self._found.clip(0) - self._known)[self._known > 0]
         reach = stretch * stdtrit(len(errors), (1 + INTERVAL) / 2) * np.sqrt(np.square(errors).mean())
-        estimates = []
-        for index, share in enumerate(self.shares(solution)[0].clip(0).tolist()):
+        estimates, shares = [], self.shares(solution)[0].clip(0)
+        for index, share in enumerate(shares.tolist()):
             without = self._found[self._known[:, index] == 0, index]
             # Each class has few rounds, so its deviation is drawn halfway to that of all.
             deviation = float(stretch * np.sqrt((variances[index] + variances.mean()) / 2))
@@ -90,8 +99,13 @@ class Calibrator:
             least = without + LEAST_SHARE * float(
                 self._found[self._known[:, index] == 1, index].mean() - without.mean()
             )
-            above = max(float(above), LEAST_PRESENT)
-            estimates.append(Estimate(share, low, high, above, *absence(high), without, least, deviation))
+            if twins := self._twins(index):
+                low, high = 0.0, min(1.0, stretch * float(shares[[index, *twins]].sum()) + reach)
+            lowest = NEVER if twins else LEAST_PRESENT
+            above = max(float(above), lowest)
+            estimates.append(
+                Estimate(share, low, high, above, *absence(high), without, least, deviation, lowest, twins)
+            )
         other = float(self._unexplained(solution)[0, 0].clip(0, 1))
         ratios = {"replays": min(ratio, NO_FIT) if is_familiar else NO_FIT}
         return Calibrated(estimates, other, ratios, {"replays": 1.0}, is_listed)

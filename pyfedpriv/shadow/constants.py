@@ -36,6 +36,7 @@ WHITENED_COVARIANCES = 0.7  # Their weight. They show unlisted layouts under a m
 INTERVAL = 0.90
 LEAST_SHARE = 0.10  # `absent` means a share below this.
 LEAST_PRESENT = 0.15  # Imaging that is fitted only roughly can move about 0.1 to a neighbour.
+TWINS_BELOW = 0.15  # Of a whole share: what the regression shows of two classes' difference. Exact twins had 0.07.
 MOST_ABSENT = 0.25  # Where a share of 0.10 would not show, `absent` states a larger one, up to this.
 # The share of listed shadow clients that are less strange than the limit, by where their images come from. The unknown
 # microscopes are harsher than real ones, and real images are their class's own, where a stranger shows plainly.

@@ -1,6 +1,6 @@
 """Calibrated shares, from which verdicts follow. Every attack on the class ends in these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from .constants import LEAST_PRESENT, LEAST_SHARE, MOST_ABSENT
 
 NO_FIT = 999.0
 """The ratio of an update that no mixture of the classes comes near."""
+NEVER = 2.0
+"""A threshold that no share passes."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Estimate:
     A share found below `absent_below` shows that the true one is below `absent_means`.
     `without` and `least` are the shares found in updates simulated without the class, and with `LEAST_SHARE` of it.
     At another rate of false alarms, `present_above` would move by so many of its `deviation`, but not below `lowest`.
+    Its `twins` are the places of the classes that it could not be told from.
     """
 
     share: float
@@ -29,6 +32,7 @@ class Estimate:
     least: np.ndarray
     deviation: float = 0.0
     lowest: float = LEAST_PRESENT
+    twins: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

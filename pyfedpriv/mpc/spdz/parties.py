@@ -23,6 +23,7 @@ _CAUSES = {
     r"refused: (.*)": r"refused: \1",
     r"hash mismatch|MacCheck Failure": "found that a share was changed",
     r"program differs": "runs another program than its peers: use the same configuration and MP-SPDZ on every server",
+    r"insecure benchmarking functionality for ([^(.\n]*\w)": r"needs something that its build calls insecure: \1",
     r"Address already in use": "found its port in use",
     r"handshake with (\w+) failed": r"could not shake hands with \1: a certificate is wrong",
     r"timed out while waiting for client": f"waited in vain for a client {_FIXED_WAIT}",
