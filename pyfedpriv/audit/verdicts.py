@@ -97,7 +97,8 @@ def _leans(estimate: Estimate, evidence: Unmixed) -> bool:
     Under a microscope that the observer does not know, a client that ignored its cover can fall just short of the
     threshold that shadow rounds give.
     """
-    return bool(evidence.replays) and estimate.share > (1 / len(evidence.classes) + estimate.present_above) / 2
+    standing_out = 1.0 if estimate.twins else estimate.present_above
+    return bool(evidence.replays) and estimate.share > (1 / len(evidence.classes) + standing_out) / 2
 
 
 def judge(evidence: Unmixed) -> Verdicts:
@@ -129,7 +130,7 @@ def judge(evidence: Unmixed) -> Verdicts:
             "or training unlike that of the simulation can cause this too"
         )
     elif top.twins:
-        alike = _joined([ranked[0], *(list(estimates)[place] for place in top.twins)])
+        alike = _joined([ranked[0], *(evidence.classes[place] for place in top.twins)])
         reason = f"the update is closest to {alike}, which even the simulated rounds could not tell apart"
     else:
         reason = (
@@ -142,7 +143,7 @@ def judge(evidence: Unmixed) -> Verdicts:
 
 def _could_stand_out(estimate: Estimate, replays: int) -> bool:
     """Whether a client that trained on this class alone, and not on its cover, would have been found."""
-    if not replays:
+    if not replays or estimate.twins:
         return estimate.present_above < 1
     # Under replays the threshold moves with the update, so the spread of the replays' own shares decides.
     whole_class = float((estimate.least - estimate.without).mean()) / LEAST_SHARE
@@ -177,6 +178,8 @@ def next_step(evidence: Unmixed | None, verdicts: Verdicts, *, recipe: bool, rea
         return "Check which checkpoint is the earlier one, and give that as --before."
     if evidence.rounds == 1 and parse_defence(evidence.defence).random:
         return "The defence's noise hides much of one round. Combine several rounds with --pool, as an observer would."
+    if max(evidence.estimates.values(), key=lambda estimate: estimate.share).twins and not evidence.defence:
+        return "Join the classes that cannot be told apart into one, and run the audit again."
     add_classes = "Add every library or kind of sample that the client may hold to the priors"
     if verdicts.nearest and not (imaging or real or evidence.replays):
         return f"{add_classes}. If they are all there, give --train, and real images as --imaging-from."

@@ -322,3 +322,25 @@ def test_layouts_that_are_not_listed_are_said_to_be_so_and_are_still_measured(ob
     masks = np.repeat(tracks[:, None], 16, 1)
     result = observer.attack(trained_on(model, masks))
     assert set(result.verdicts.values()) == {"undecided"} and not result.unmixed.calibrated.listed
+
+
+def test_neither_of_two_classes_that_the_training_makes_twins_is_present(cells, model):
+    def turning(model, images, labels):
+        LAB["train"](model, *(torch.cat([side, side.transpose(2, 3)]) for side in (images, labels)))
+
+    wires = cells[0]["metal"]
+    priors = cells[0] | {"across": Masks(wires.names, np.ascontiguousarray(wires.pixels.transpose(0, 2, 1)))}
+    observer = Observer(
+        make_task(model, priors, train=turning), priors, dataclasses.replace(SETTINGS, replays=32), device="cpu"
+    )
+
+    def audit(name):
+        masks = cells[1][name].pixels
+        images = SCOPE(masks, np.random.default_rng(0))
+        both = (np.concatenate([side, side.transpose(0, 2, 1)]) for side in (masks, images))
+        return observer.attack(trained_on(model, *both))
+
+    twin = audit("metal")
+    assert twin.verdicts["metal"] == twin.verdicts["across"] == "undecided"
+    assert all(words in twin.summary for words in ("metal", "across", "could not tell apart"))
+    assert audit("diffusion").verdicts["diffusion"] == "present"
