@@ -58,8 +58,8 @@ def prepare(folder: Path, quick: bool) -> None:
     rng, classes = np.random.default_rng(0), synthetic_priors(24 if quick else 200, 32)
     for name, masks in classes.items():
         write_masks(masks, folder / "priors" / name)
-        turned = type(masks)(masks.names, np.ascontiguousarray(masks.pixels.transpose(0, 2, 1)))
-        write_masks(turned, folder / "priors" / f"{name} turned")
+        coarse = type(masks)(masks.names, masks.pixels[:, :16, :16].repeat(2, 1).repeat(2, 2))
+        write_masks(coarse, folder / "priors" / f"coarse {name}")
     held = [pairs_of(masks.pixels, rng) for masks in synthetic_priors(100, 32, seed=1).values()]
     for part, pictures in zip(("images", "masks"), held[0], strict=True):
         (folder / "pairs" / part).mkdir(parents=True)
